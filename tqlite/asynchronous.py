@@ -1,0 +1,74 @@
+"""Async twins. The work is the sync function's, done in a thread."""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from tqlite.catalog.changes import Stored
+from tqlite.engine.handle import Handle
+from tqlite.engine.staging import Put
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PUTS_A_COMMIT = 512
+
+_Waiting = list[tuple[Handle, Callable[[], Put], "asyncio.Future[Stored]"]]
+_waiting: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting]" = weakref.WeakKeyDictionary()
+_running: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
+
+
+def named_as_twin(function: Callable[..., Any], twin: T) -> T:
+    functools.update_wrapper(twin, function)  # type: ignore[arg-type]
+    owner, dot, name = function.__qualname__.rpartition(".")
+    twin.__name__, twin.__qualname__ = f"async_{name}", f"{owner}{dot}async_{name}"  # type: ignore[attr-defined]
+    twin.__doc__ = f"As `{name}`, without blocking the event loop."
+    return twin
+
+
+def twin(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    return named_as_twin(function, call)
+
+
+async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Stored:
+    """Small puts that wait at the same time go to one thread, one sync and one commit."""
+    if not small:
+        return await asyncio.to_thread(lambda: handle.put(prepare()))
+    loop = asyncio.get_running_loop()
+    if loop not in _waiting:
+        _waiting[loop] = []
+        task = loop.create_task(_drain(loop))
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+    done: asyncio.Future[Stored] = loop.create_future()
+    _waiting[loop].append((handle, prepare, done))
+    return await done
+
+
+async def _drain(loop: asyncio.AbstractEventLoop) -> None:
+    waiting, batch = _waiting[loop], _Waiting()
+    try:
+        while waiting:
+            handle = waiting[0][0]
+            count = next((at for at, entry in enumerate(waiting[:_PUTS_A_COMMIT]) if entry[0] is not handle), _PUTS_A_COMMIT)
+            batch = [entry for entry in waiting[:count] if not entry[2].done()]
+            del waiting[:count]
+            try:
+                outcomes = await loop.run_in_executor(None, handle.put_many, [entry[1] for entry in batch])
+            except Exception as error:  # Such as a closed store: it is every caller's error.
+                outcomes = [error] * len(batch)
+            for (_, _, done), outcome in zip(batch, outcomes, strict=True):
+                if done.done():
+                    continue
+                if isinstance(outcome, BaseException):
+                    done.set_exception(outcome)
+                else:
+                    done.set_result(outcome)
+    finally:
+        for _, _, done in [*batch, *_waiting.pop(loop)]:
+            done.cancel()

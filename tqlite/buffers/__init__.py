@@ -1,0 +1,1 @@
+"""Preallocated buffers: a store's one mutable place."""

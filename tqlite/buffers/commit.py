@@ -1,0 +1,96 @@
+"""Turning a buffer's rows into samples, through the store's one put path."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tqlite import kv
+from tqlite.buffers.fields import Fields
+from tqlite.catalog import queries
+from tqlite.catalog.connection import Database
+from tqlite.disk.memory import Ints, Mapping
+from tqlite.engine.handle import Handle
+from tqlite.engine.staging import Put
+from tqlite.errors import InvalidInputError
+from tqlite.meta import KVBatchMeta
+from tqlite.values import names
+from tqlite.values import tags as tag_codec
+from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
+
+_ROWS_A_PUT = 1 << 14
+
+
+def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
+    record = fields.refresh()
+    if not record.fields:
+        raise InvalidInputError("there is nothing to commit: no field of this buffer has been written")
+    if keys is None:
+        if (np.diff(rows) <= 0).any() and len(np.unique(rows)) < len(rows):
+            raise InvalidInputError("rows holds duplicates, which would make duplicate keys; give keys=")
+    else:
+        keys = names.check_names(keys, "key")
+        names.check_distinct(keys, "key")
+    for what, given in (("keys", keys), ("tags", tags)):
+        if given is not None and (not isinstance(given, Sequence) or len(given) != len(rows)):
+            raise InvalidInputError(f"{what} must be a list whose length matches the {len(rows)} rows to commit")
+
+    def put(start: int) -> Put:
+        part = slice(start, start + _ROWS_A_PUT)
+        own_keys = list(map(str, rows[part].tolist())) if keys is None else keys[part]
+        made = Put.checked(own_keys, fields.partition, None if tags is None else tags[part])
+        made.blocks = _blocks(fields, rows[part])
+        return made
+
+    if len(rows) <= _ROWS_A_PUT:
+        return kv.meta_of(fields.partition, fields.handle.put(put(0)))
+    fields.handle.put_stream(map(put, range(0, len(rows), _ROWS_A_PUT)))
+    return _LargeMeta.of(fields, rows, keys)
+
+
+def _blocks(fields: Fields, rows: Ints) -> Iterator[Block]:
+    record = fields.record
+    for index, field in enumerate(record.fields):
+        total, shape = record.size(field), record.batch_size[1:] + field.shape
+        size = total // record.batch_size[0]
+        step = max(1, BLOCK_BYTES // max(1, size))
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            # Mapped anew for each block, so that pages do not pile up in this process's memory.
+            whole = Mapping(record.file(fields.handle.path, index), total).array() if size else np.zeros(0, np.uint8)
+            table = whole.reshape(record.batch_size[0], size)
+            data = table[part[0] : part[-1] + 1] if (np.diff(part) == 1).all() else table.take(part, 0)
+            described = (field.path, field.dtype, field.itemsize, len(shape))
+            yield equal_block(described, range(start, start + len(part)), shape, data.ravel())
+
+
+class _LargeMeta(KVBatchMeta):
+    """Keys and tags take more memory than a commit does, so these are made when first asked for."""
+
+    _made_of: tuple[Handle, Ints, list[str] | None]
+
+    @classmethod
+    def of(cls, fields: Fields, rows: Ints, keys: list[str] | None) -> KVBatchMeta:
+        meta = object.__new__(cls)
+        meta.partition_id, meta.extra_info = fields.partition, {}
+        meta.fields = sorted({field.path[0] for field in fields.record.fields})
+        meta._made_of = fields.handle, rows, keys
+        return meta
+
+    @functools.cached_property
+    def keys(self) -> list[str]:  # type: ignore[override]
+        _, rows, keys = self._made_of
+        return keys or list(map(str, rows.tolist()))
+
+    @functools.cached_property
+    def tags(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        def query(db: Database) -> dict[str, str]:
+            found = queries.partition(db, self.partition_id or "")
+            return dict(zip(*queries.keys_and_tags(db, found.id), strict=True)) if found else {}
+
+        texts = self._made_of[0].read(query)
+        return tag_codec.decode([texts.get(key, tag_codec.EMPTY) for key in self.keys])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KVBatchMeta, (self.keys, self.tags, self.partition_id, self.fields, self.extra_info)

@@ -1,0 +1,195 @@
+"""A buffer's mapped fields in one process: reading, writing and allocating them."""
+
+import mmap
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import MemoryMappedTensor, TensorDict
+
+from tqlite.buffers import schema
+from tqlite.columns import shortcuts, tensors
+from tqlite.disk.memory import Mapping
+from tqlite.engine import buffer_files
+from tqlite.engine.buffer_files import BufferField, Record
+from tqlite.engine.handle import Handle
+from tqlite.errors import ClosedError, DamagedError, FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.values.names import Path, nest, shown
+
+_THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
+
+
+class Slot(NamedTuple):
+    field: BufferField
+    tensor: torch.Tensor
+    array: NDArray[Any]  # The same memory; NumPy indexes it several times faster.
+    dtype: torch.dtype
+
+
+_in_this_process: "weakref.WeakSet[Fields]" = weakref.WeakSet()
+
+
+def let_go_of_deleted() -> None:
+    """A deleted file's space comes back only once nothing maps it."""
+    for fields in list(_in_this_process):
+        try:
+            fields.check()
+        except (ClosedError, OSError):
+            continue
+
+
+class Fields:
+    def __init__(self, handle: Handle, partition: str, record: Record) -> None:
+        self.handle, self.partition, self.record = handle, partition, record
+        self.slots: dict[Path, Slot] = {}
+        self.watcher: Any = None  # A weak reference to the TensorDict over these fields.
+        self._by_name: dict[Any, Slot] = {}
+        self._counter: Any = buffer_files.counter(handle.path, record)
+        self._seen: int | None = None
+        self._ones = np.broadcast_to(np.True_, record.batch_size)
+        self.refresh()
+        _in_this_process.add(self)
+
+    def check(self) -> None:
+        if self._counter[0] != self._seen:
+            self.refresh()
+
+    def refresh(self) -> Record:
+        """Catch up with the catalog: fields that others added, or the buffer's deletion."""
+        seen, record = self._counter[0], self.handle.read(buffer_files.record, self.partition)
+        if record is None or record.id != self.record.id:
+            self.slots, self._by_name, self._seen = {}, {}, None
+            self._tell_watcher()
+            raise ClosedError(f"the buffer of partition {brief(self.partition)} was deleted")
+        for _, problem in buffer_files.problems(self.handle.path, record):
+            raise DamagedError(problem)  # Mapping it would end in a bus error, or in zeros.
+        slots = dict(self.slots)
+        for index, field in enumerate(record.fields):
+            if field.path not in slots:
+                slots[field.path] = self._mapped(record, index)
+        self.slots = dict(sorted(slots.items()))
+        self._by_name = {shown(path): slot for path, slot in self.slots.items()}
+        self._flat = all(len(path) == 1 for path in slots)
+        self.record, self._seen = record, seen
+        self._tell_watcher()
+        return record
+
+    def _tell_watcher(self) -> None:
+        if self.watcher is not None and (watcher := self.watcher()) is not None:
+            watcher.follow()
+
+    def _mapped(self, record: Record, index: int) -> Slot:
+        field, path = record.fields[index], record.file(self.handle.path, index)
+        dtype, carrier, _ = tensors.dtype_named(field.dtype, field.itemsize)
+        shape, size = record.batch_size + field.shape, record.size(field)
+        readonly = self.handle.options.readonly
+        # A private mapping, because a write to a read-only one is a segmentation fault.
+        mapping = Mapping(path, size, mmap.ACCESS_COPY if readonly else mmap.ACCESS_WRITE) if size else None
+        array = np.ndarray(shape, carrier, mapping.array() if mapping else None)
+        if readonly or not size:
+            return Slot(field, tensors.from_array(array, field.dtype), array, dtype)
+        return Slot(field, MemoryMappedTensor.from_filename(path, dtype, torch.Size(shape)), array, dtype)
+
+    def read(self, index: Any) -> TensorDict:
+        """Rows by an int or a slice, as views; or by a list of rows, as copies."""
+        if isinstance(index, np.ndarray):
+            batch = (len(index), *self.record.batch_size[1:])
+            found = {path: self._take(slot, index) for path, slot in self.slots.items()}
+        else:
+            batch, index = self._ones[index].shape, (index, ...)
+            found = {path: tensors.from_array(slot.array[index], slot.field.dtype) for path, slot in self.slots.items()}
+        return shortcuts.tensordict(nest(found), torch.Size(batch))
+
+    def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
+        array = slot.array
+        if len(rows) * array.strides[0] < _THREADED_TAKE or array.dtype.kind == "u" and array.itemsize > 1:
+            return tensors.from_array(array.take(rows, 0), slot.field.dtype)
+        taken = np.empty((len(rows), *array.shape[1:]), array.dtype)  # NumPy asks for huge pages.
+        torch.index_select(torch.from_numpy(array), 0, torch.from_numpy(rows), out=torch.from_numpy(taken))
+        return tensors.from_array(taken, slot.field.dtype)
+
+    def write(self, index: Any, values: Any) -> None:
+        """Write to the rows at a NumPy index. Nothing is written unless every field fits."""
+        if self.handle.options.readonly:
+            _ = self.handle.writer
+        self.check()
+        if type(values) is not dict and not schema.is_tree(values):
+            raise InvalidTypeError(f"rows must be a TensorDict or a dict, not {brief(values)}")
+        batch, ready = self._ones[index].shape, []
+        for name, value in values.items():  # The usual case: tensors that fit as they are.
+            slot = self._by_name.get(name)
+            if slot is None or type(value) is not torch.Tensor or value.dtype is not slot.dtype:
+                break
+            array = tensors.as_array(value)
+            if array.shape != batch + slot.field.shape:
+                break
+            ready.append((slot.array, array))
+        else:
+            values = None
+        for target, array in ready if values is None else self._converted(values, batch):
+            target[index] = array
+
+    def _converted(self, values: Any, batch: tuple[int, ...]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        given = dict(schema.leaves(values))
+        # A TensorDict says how many of its dimensions are rows; a dict has those of the index.
+        own = tuple(getattr(values, "batch_size", batch)) if not isinstance(values, dict) else batch
+        if given.keys() - self.slots.keys():
+            self.refresh()
+        fresh = {path: schema.as_tensor(path, value, None) for path, value in given.items() if path not in self.slots}
+        arrays = {path: self._fitted(path, value, batch) for path, value in given.items() if path not in fresh}
+        if fresh:
+            self._allocate([_inferred(path, tensor, batch, own) for path, tensor in fresh.items()])
+            arrays |= {path: self._fitted(path, given[path], batch) for path in fresh}
+        return [(self.slots[path].array, array) for path, array in arrays.items() if given[path] is not self.slots[path].tensor or batch != self.record.batch_size]
+
+    def _fitted(self, path: Path, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
+        slot = self.slots[path]
+        array = tensors.as_array(schema.as_tensor(path, value, slot.dtype))
+        if all(array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)):
+            raise _wrong_shape(path, array.shape, f"these rows have shape {list(batch + slot.field.shape)}")
+        return array
+
+    def _allocate(self, fields: Sequence[BufferField]) -> None:
+        if self.record.fixed:
+            raise FieldNotFoundError(
+                f"fields {listed([shown(field.path) for field in fields])} were not found in the buffer's "
+                f"schema, which has: {listed(list(self._by_name), 30)}"
+            )
+        core = self.handle.writer.core
+        with core.locks.buffers:
+            record = self.refresh()  # Another process may have won the race.
+            if new := [field for field in fields if field.path not in self.slots]:
+                schema.check_names([field.path for field in (*record.fields, *new)])
+                buffer_files.add_fields(core, self.partition, record, new)
+                self.refresh()
+
+
+def _inferred(path: Path, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]) -> BufferField:
+    shape = tuple(tensor.shape)
+    rows = batch if shape[: len(batch)] == batch else own
+    if shape[: len(rows)] != rows or batch[len(batch) - len(rows) :] != rows:
+        raise _wrong_shape(path, shape, f"its shape must start with {list(batch)}, as these rows do")
+    return schema.field(path, shape[len(rows) :], tensor.dtype)
+
+
+def _wrong_shape(path: Path, shape: Sequence[int], wanted: str) -> InvalidInputError:
+    return InvalidInputError(f"field {shown(path)!r} was given shape {list(shape)}, and {wanted}")
+
+
+def numpy_index(index: Any, dimensions: int) -> Any:
+    """An index of the batch dimensions, in a form that means the same on a field's array."""
+    if type(index) is int or type(index) is slice:
+        return index
+    if isinstance(index, tuple):
+        parts = [numpy_index(part, dimensions) for part in index]
+        used = sum(part.ndim if getattr(part, "dtype", None) == bool else part is not None for part in parts if part is not ...)
+        return tuple(p for part in parts for p in ([slice(None)] * (dimensions - used) if part is ... else [part]))
+    if index is ... or index is None:
+        return index
+    array = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
+    if array.size and array.dtype.kind not in "iub":
+        raise InvalidTypeError(f"rows are chosen by an int, a slice, or a list or tensor of them, not {brief(index)}")
+    return array if array.dtype == bool else array.astype(np.int64) if array.ndim else int(array)

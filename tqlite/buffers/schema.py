@@ -1,0 +1,105 @@
+"""A buffer's schema, and checking the values that are written against it."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+
+from tqlite.columns import tensors
+from tqlite.columns.encode import MAX_NESTING
+from tqlite.engine.buffer_files import BufferField
+from tqlite.engine.staging import MAX_FIELDS
+from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.values.names import Path, field_paths, shown
+
+
+def dimensions(given: Any, what: str) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    except TypeError:
+        raise InvalidTypeError(f"{what} must be a list of integers, not {brief(given)}") from None
+    if any(size < 0 for size in sizes) or len(sizes) > 32:
+        raise InvalidInputError(f"{what} must be at most 32 sizes, none negative, not {brief(given)}")
+    return sizes
+
+
+def leaves(tree: Any, under: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The values of nested mappings or TensorDicts, by path."""
+    if len(under) >= MAX_NESTING:
+        raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
+    for name, value in tree.items():
+        path = under + field_paths([name])[0]
+        if isinstance(value, Mapping | TensorDictBase):
+            yield from leaves(value, path)
+        else:
+            yield path, value
+
+
+def is_tree(value: Any) -> bool:
+    return isinstance(value, Mapping) or is_tensor_collection(value)
+
+
+def field(path: Path, shape: Sequence[int], dtype: Any) -> BufferField:
+    if not isinstance(dtype, torch.dtype) or tensors.dtype_name(dtype).startswith("q"):
+        raise InvalidTypeError(f"field {shown(path)!r} needs a torch dtype, such as torch.float32, not {brief(dtype)}")
+    return BufferField(path, tensors.dtype_name(dtype), dtype.itemsize, tuple(shape))
+
+
+def parse(schema: Any) -> list[BufferField]:
+    if not isinstance(schema, Mapping):
+        raise InvalidTypeError(f"a schema maps names to (element shape, dtype), and this is {brief(schema)}")
+    fields = []
+    for path, entry in leaves(schema):
+        if not isinstance(entry, tuple | list) or len(entry) != 2:
+            raise InvalidTypeError(f"field {shown(path)!r} must be (element shape, dtype), not {brief(entry)}")
+        fields.append(field(path, dimensions(entry[0], f"the shape of field {shown(path)!r}"), entry[1]))
+    check_names([entry.path for entry in fields])
+    return fields
+
+
+def check_names(paths: Sequence[Path]) -> None:
+    if len(paths) > MAX_FIELDS:
+        raise InvalidInputError(f"a buffer has at most {MAX_FIELDS} fields, not {len(paths)}")
+    ordered = sorted(paths)
+    for path, following in zip(ordered, ordered[1:], strict=False):
+        if following[: len(path)] == path:
+            raise InvalidInputError(f"field {shown(path)!r} is named twice, or is both a tensor and a group of fields")
+
+
+def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """A dense tensor of `dtype`, if that loses nothing. Python floats have no dtype to lose."""
+    untyped = not isinstance(value, torch.Tensor | np.ndarray | np.generic)
+    try:
+        tensor = value if isinstance(value, torch.Tensor) else tensors.from_numpy(np.asarray(value))
+    except ValueError:
+        tensor = None
+    if tensor is None or tensor.is_nested:
+        raise InvalidTypeError(f"field {shown(path)!r} needs a dense tensor, an array or numbers, not {brief(value)}")
+    if dtype is None:
+        return tensor.to(torch.get_default_dtype()) if untyped and tensor.is_floating_point() else tensor
+    if tensor.dtype == dtype:
+        return tensor
+    if not tensor.is_complex() or dtype.is_complex:
+        converted = tensor.to(dtype)
+        if _lossless(tensor, converted, untyped):
+            return converted
+    raise InvalidTypeError(
+        f"field {shown(path)!r} has dtype {dtype}, and these {tensor.dtype} values would lose "
+        "information in it; convert them yourself if that is meant"
+    )
+
+
+def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> bool:
+    inexact, into_inexact = (t.is_floating_point() or t.is_complex() for t in (tensor, converted))
+    if inexact and into_inexact and untyped:
+        return bool((converted.to(tensor.dtype).isfinite() == tensor.isfinite()).all())
+    if inexact and not untyped:
+        if not into_inexact:
+            return False
+        have, want = torch.finfo(tensor.dtype), torch.finfo(converted.dtype)
+        return want.eps <= have.eps and want.max >= have.max
+    same_sign = converted.is_complex() or bool(((converted.double() < 0) == (tensor.double() < 0)).all())
+    return same_sign and torch.equal((converted.real if converted.is_complex() else converted).to(tensor.dtype), tensor)

@@ -1,0 +1,197 @@
+"""A process's one connection to a catalog, and its transactions.
+
+The `-wal` and `-shm` files stay in place when the last connection closes. With them SQLite can
+read a live or a crashed catalog without writing to anything.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from tqlite.catalog import schema
+from tqlite.disk import files
+from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
+
+T = TypeVar("T")
+Database = sqlite3.Connection
+
+WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", "copy"
+SIDE_FILES = ("-wal", "-shm")
+
+# What a read-only connection is told while a writer rebuilds the log's index.
+_PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
+_PATIENCE = 10.0
+
+
+class Source(NamedTuple):
+    """A catalog file, and how to open it. A `COPY` is private, and made again if `stamp` changes."""
+
+    path: str
+    mode: str
+    stamp: object = None
+
+
+def _connect(path: str, mode: str) -> Database:
+    quoted = "".join(f"%{byte:02x}" for byte in os.fsencode(path))
+    return sqlite3.connect(
+        f"file:{quoted}?{mode}",
+        timeout=60,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=256,
+        uri=True,
+    )
+
+
+def create(
+    path: str, fill: Callable[[Database], object] = schema.create, *, side_files: bool = True
+) -> None:
+    """Make a catalog under a passing name, and give it its own once it is whole."""
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with contextlib.closing(_connect(draft, "mode=rwc")) as db:
+            db.execute("PRAGMA synchronous = OFF")
+            db.execute("PRAGMA journal_mode = OFF")
+            fill(db)
+            db.execute(f"PRAGMA journal_mode = {'WAL' if side_files else 'OFF'}").fetchall()
+        files.sync_path(draft)
+        for suffix in SIDE_FILES if side_files else ():
+            files.Descriptor(path + suffix, os.O_WRONLY | os.O_CREAT)
+        files.rename(draft, path)
+    except sqlite3.Error as error:
+        raise explained(error, path) from error
+    finally:
+        files.remove(draft)
+
+
+def explained(error: sqlite3.Error, path: str) -> TqliteError:
+    text = str(error)
+    if "full" in text:
+        return files.no_space("the catalog cannot grow", path)
+    if "readonly" in text:
+        return ReadOnlyError(f"cannot write to {path}; open the store with readonly=True")
+    if any(word in text for word in ("I/O", "unable to open", "lock", "memory")):
+        return DiskError(errno.EIO, f"SQLite reports: {text}", path)
+    return DamagedError(f"the catalog {path} is damaged: {text}")
+
+
+class Catalog:
+    """Runs functions in transactions. They call no user code and fetch every row that they ask for."""
+
+    def __init__(self, repair: Callable[[Database], None]) -> None:
+        self.lock = threading.Lock()
+        self._repair = repair
+        self._db: Database | None = None
+        self._source: Source | None = None
+        self._durable: bool | None = None
+
+    def read(self, source: Source, query: Callable[..., T], *args: Any) -> T:
+        """Run `query(db, *args)` on one consistent state."""
+        deadline = None
+        while True:
+            with self.lock:
+                try:
+                    return self._run(source, "BEGIN", query, args)
+                except sqlite3.Error as error:
+                    deadline = deadline or time.monotonic() + _PATIENCE
+                    passing = source.mode == READ and any(word in str(error) for word in _PASSING)
+                    if not passing or time.monotonic() > deadline:
+                        raise explained(error, source.path) from error
+                    self.disconnect()
+            time.sleep(0.002)
+
+    def write(self, source: Source, change: Callable[[Database], T], *, durable: bool) -> T:
+        """Run and commit `change(db)`. The caller holds the commit lock.
+
+        That lock spans the commit and its checkpoint, which SQLite before 3.51.3 needs in order
+        not to lose a commit (the WAL-reset bug). It also means that nobody polls a busy database.
+        """
+        with self.lock:
+            try:
+                db = self._connected(source)
+                if durable != self._durable:
+                    db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                    self._durable = durable
+                return self._run(source, "BEGIN IMMEDIATE", change, ())
+            except sqlite3.Error as error:
+                raise explained(error, source.path) from error
+
+    def _run(self, source: Source, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+        db = self._connected(source)
+        try:
+            db.execute(begin)
+            result = work(db, *args)
+            db.execute("COMMIT")
+            return result
+        except BaseException:
+            db.rollback()
+            raise
+
+    def checkpoint(self, source: Source, *, vacuum: bool = False) -> None:
+        """Empty the log, unless a reader needs it, and return free pages. Needs the commit lock."""
+        with self.lock:
+            try:
+                db = self._connected(source)
+                if vacuum:
+                    db.executescript("PRAGMA incremental_vacuum")
+                db.execute("PRAGMA busy_timeout = 0")
+                try:
+                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                finally:
+                    db.execute("PRAGMA busy_timeout = 60000")
+            except sqlite3.Error as error:
+                raise explained(error, source.path) from error
+
+    def _connected(self, source: Source) -> Database:
+        if self._db is not None and source == self._source:
+            return self._db
+        self.disconnect()
+        db = _private_copy(source.path) if source.mode == COPY else _connect(*source[:2])
+        try:
+            db.executescript(
+                "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
+                "PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 8388608"
+            )
+            schema.check(db, source.path)
+            if source.mode == COPY:
+                self._repair(db)
+        except BaseException:
+            _close(db, source)
+            raise
+        self._db, self._source, self._durable = db, source, None
+        return db
+
+    def disconnect(self) -> None:
+        """Close the connection until the next use. The caller holds `lock`."""
+        db, self._db = self._db, None
+        if db is not None and self._source is not None:
+            _close(db, self._source)
+
+
+def _close(db: Database, source: Source) -> None:
+    """Close without the checkpoint, outside our lock, and the clean-up that a last writer does."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(sqlite3.Error):
+        if source.mode == WRITE:
+            witness = stack.enter_context(contextlib.closing(_connect(source.path, "mode=ro")))
+            stack.callback(db.close)
+            witness.execute("PRAGMA user_version").fetchall()
+    db.close()
+
+
+def _private_copy(path: str) -> Database:
+    """The catalog with its log applied, in a temporary database that vanishes when closed."""
+    with tempfile.TemporaryDirectory(prefix="tqlite-") as scratch:
+        shutil.copyfile(path, f"{scratch}/db")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(f"{path}-wal", f"{scratch}/db-wal")
+        private = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        with contextlib.closing(_connect(f"{scratch}/db", WRITE)) as copy:
+            copy.backup(private)
+    return private

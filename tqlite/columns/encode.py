@@ -1,0 +1,181 @@
+"""From what users put to blocks of bytes.
+
+A column is a tensor (dense or jagged), a list with one value a row, or a dict of nested columns.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, is_tensor_collection
+
+from tqlite.columns import shortcuts, tensors
+from tqlite.disk.segments import slices
+from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block, value_blocks
+from tqlite.values.names import Path, check_name, shown
+from tqlite.values.objects import Encoder
+
+MAX_NESTING = 32
+
+Columns = dict[str, Any]
+
+
+def sample_columns(fields: Any) -> Columns:
+    """From `kv_put`'s fields: a dict of one sample's values, or a TensorDict of one row."""
+    if is_tensor_collection(fields) and fields.batch_dims:
+        return batch_columns(fields, 1)
+    return _sample(fields, ())
+
+
+def _sample(fields: Any, under: Path) -> Columns:
+    columns: Columns = {}
+    for name, value in _items(fields, under):
+        if isinstance(value, torch.Tensor):
+            if shortcuts.is_jagged(value) or value.is_nested:
+                raise InvalidInputError(
+                    f"field {name!r} is a nested tensor, which is a batch; use kv_batch_put"
+                )
+            columns[name] = Single(value)
+        elif isinstance(value, NonTensorStack | NonTensorData):
+            columns[name] = [_unwrapped(value)]
+        elif type(value) not in (str, dict, list) and is_tensor_collection(value):
+            columns[name] = _sample(value, (*under, name)) or [{}]
+        else:
+            columns[name] = [value]
+    return columns
+
+
+class Single:
+    """A column of one tensor, which has no batch dimension."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.tolist() if isinstance(value, NonTensorStack) else value.data
+
+
+def _items(fields: Any, under: Path) -> list[tuple[str, Any]]:
+    if len(under) >= MAX_NESTING:
+        raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
+    if type(fields) is not dict:
+        if isinstance(fields, LazyStackedTensorDict) and fields.stack_dim == 0:
+            rows = fields.tensordicts  # Its rows may differ in shape, and then cannot be stacked.
+            fields = {name: _stacked([row.get(name) for row in rows]) for name in fields.keys()}  # noqa: SIM118
+        elif not isinstance(fields, Mapping) and not is_tensor_collection(fields):
+            raise InvalidTypeError(f"fields must be a dict or a TensorDict, not {brief(fields)}")
+    return [(check_name(name, "field name"), value) for name, value in fields.items()]
+
+
+def _stacked(rows: list[Any]) -> Any:
+    nested = is_tensor_collection(rows[0]) and not isinstance(rows[0], NonTensorData | NonTensorStack)
+    return LazyStackedTensorDict(*rows) if nested else rows
+
+
+def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
+    """From `kv_batch_put`'s fields: a TensorDict, or a dict of columns, of `count` rows."""
+    if not under and is_tensor_collection(fields) and fields.batch_size[:1] not in ((count,), ()):
+        raise InvalidInputError(
+            f"the length of keys ({count}) does not match the batch size of fields ({fields.batch_size[0]})"
+        )
+    return {name: _column(value, count, (*under, name)) for name, value in _items(fields, under)}
+
+
+def _column(value: Any, count: int, path: Path) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim:
+        tensor = tensors.from_numpy(value)
+        plain = value.ndim == 1 and value.dtype.kind in "OUST"
+        value = tensor if tensor is not None else value.tolist() if plain else list(value)
+    if shortcuts.is_jagged(value):
+        length = value.offsets().shape[0] - 1
+    elif isinstance(value, torch.Tensor):
+        value = list(value.unbind()) if value.is_nested else value
+        length = len(value) if isinstance(value, list) else value.shape[0] if value.ndim else None
+    elif isinstance(value, NonTensorStack):
+        value = value.tolist()
+        length = len(value)
+    elif isinstance(value, NonTensorData):
+        value, length = [value.data] * count, count
+    elif isinstance(value, list | tuple | range):
+        value = [_unwrapped(v) if isinstance(v, NonTensorData | NonTensorStack) else v for v in value]
+        length = len(value)
+    elif isinstance(value, Mapping) or is_tensor_collection(value):
+        return batch_columns(value, count, path) or [{} for _ in range(count)]
+    else:
+        length = None
+    if length is None:
+        raise InvalidTypeError(
+            f"field {shown(path)!r} must hold one value a key, as a tensor, an array or a list, "
+            f"not {brief(value)}"
+        )
+    if length != count:
+        raise InvalidInputError(
+            f"the length of keys ({count}) does not match the length of field {shown(path)!r} ({length})"
+        )
+    return value
+
+
+def blocks(columns: Columns, *, allow_pickle: bool) -> Iterator[Block]:
+    """Converted one at a time, so that a put never holds a second copy of its batch."""
+    return _blocks(columns, (), Encoder(allow_pickle=allow_pickle, other=tensors.raw))
+
+
+def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
+    for name, column in columns.items():
+        path = (*under, name)
+        try:
+            if type(column) is Single:
+                yield _dense_block(path, column.tensor, range(1), 0)
+            elif type(column) is dict:
+                yield from _blocks(column, path, encoder)
+            elif type(column) is list:
+                yield from value_blocks(path, (tensors.raw(v) or v for v in column), encoder)
+            elif shortcuts.is_jagged(column):
+                yield from _jagged_blocks(path, column, encoder)
+            else:
+                yield from _dense_blocks(path, column)
+        except InvalidTypeError as error:
+            if str(error).startswith("field "):
+                raise
+            raise type(error)(f"field {shown(path)!r}: {error}") from None
+
+
+def _dense_block(path: Path, tensor: torch.Tensor, rows: range, batch_dims: int) -> Block:
+    array = tensors.as_array(tensor)
+    shape = array.shape[batch_dims:]
+    field = (path, tensors.dtype_name(tensor.dtype), array.itemsize, len(shape))
+    return equal_block(field, rows, shape, tensors.as_bytes(array))
+
+
+def _dense_blocks(path: Path, tensor: torch.Tensor) -> Iterator[Block]:
+    count, size = tensor.shape[0], tensor.numel() * tensor.element_size()
+    step = max(1, BLOCK_BYTES * count // max(1, size))
+    for start in range(0, count, step):
+        rows = range(start, min(count, start + step))
+        yield _dense_block(path, tensor if step >= count else tensor[start : rows.stop], rows, 1)
+
+
+def _jagged_blocks(path: Path, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
+    values, offsets, holes, ragged = shortcuts.jagged_parts(nested)
+    lengths = holes or [end - start for start, end in pairwise(offsets)]
+    ends = [start + length for start, length in zip(offsets, holes, strict=False)] if holes else offsets[-1:]
+    if min(lengths) < 0 or min(offsets) < 0 or max(ends) > values.shape[ragged]:
+        raise InvalidInputError(f"field {shown(path)!r} has offsets that do not fit its values")
+    if holes or ragged:  # Its rows do not lie back to back.
+        rows = (values.narrow(ragged, start, length) for start, length in zip(offsets, lengths, strict=False))
+        yield from value_blocks(path, map(tensors.raw, rows), encoder, ragged)
+        return
+    rest, itemsize = values.shape[1:], values.element_size()
+    field, step = (path, tensors.dtype_name(values.dtype), itemsize, values.ndim), rest.numel() * itemsize
+    sizes = [length * step for length in lengths]
+    small = (offsets[-1] - offsets[0]) * step <= BLOCK_BYTES
+    for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):
+        data = tensors.as_bytes(tensors.as_array(values[offsets[part.start] : offsets[part.stop]]))
+        dims = [lengths[part], *([length] * (part.stop - part.start) for length in rest)]
+        yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)

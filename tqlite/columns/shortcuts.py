@@ -1,0 +1,101 @@
+"""Every use of torch's and tensordict's private parts. The public constructors cost more than a
+small read does; tests/test_shortcuts.py compares each shortcut with the public route."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+from torch.nested._internal.nested_tensor import NestedTensor
+
+_NO_BATCH = torch.Size()
+_ITEM = vars(NonTensorData(data=None))
+
+
+def is_jagged(value: object) -> bool:
+    return type(value) is NestedTensor
+
+
+@functools.lru_cache(maxsize=4096)
+def _length(length: int) -> torch.Tensor:
+    return torch.zeros(length, 0)
+
+
+def jagged(
+    values: torch.Tensor, offsets: torch.Tensor, dimension: int, shortest: int, longest: int
+) -> torch.Tensor:
+    """Without the extreme lengths, `to_padded_tensor` would pad to the wrong width."""
+    nested = NestedTensor(values, offsets, _ragged_idx=dimension + 1)
+    nested._metadata_cache = {"min_seqlen": _length(shortest), "max_seqlen": _length(longest)}
+    return nested
+
+
+def jagged_parts(nested: Any) -> tuple[torch.Tensor, list[int], list[int] | None, int]:
+    """Values, offsets, lengths if it has holes, and the ragged dimension of a row.
+
+    Not `.shape`, which is wrong once a caller has patched `_ragged_idx`.
+    """
+    lengths = None if nested._lengths is None else nested._lengths.tolist()
+    return nested._values, nested._offsets.tolist(), lengths, nested._ragged_idx - 1
+
+
+def jagged_values(nested: Any) -> torch.Tensor:
+    return nested._values  # type: ignore[no-any-return]
+
+
+def jagged_mapped(nested: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The same jagged tensor, made of changed parts."""
+    lengths = None if nested._lengths is None else change(nested._lengths)
+    parts = change(nested._values), change(nested._offsets)
+    changed = NestedTensor(*parts, lengths=lengths, _ragged_idx=nested._ragged_idx)
+    changed._metadata_cache = dict(nested._metadata_cache)
+    return changed
+
+
+def jagged_cut(nested: Any, parts: Iterable[slice]) -> list[torch.Tensor]:
+    """Copies of runs of rows, from a jagged tensor without holes."""
+    values, offsets, _, dimension = jagged_parts(nested)
+    cut = []
+    for part in parts:
+        own = torch.tensor(offsets[part.start : part.stop + 1]) - offsets[part.start]
+        rows, lengths = values.narrow(dimension, offsets[part.start], int(own[-1])).clone(), own.diff().tolist()
+        cut.append(jagged(rows, own, dimension, min(lengths), max(lengths)))
+    return cut
+
+
+def hold_mapped(view: TensorDict, entries: dict[tuple[str, ...], torch.Tensor]) -> None:
+    """Make these the tensors of a TensorDict that is locked as a memory-mapped one is."""
+    if not entries:
+        view._tensordict.clear()
+    nodes = {id(view): view}
+    for path, tensor in entries.items():
+        node = view
+        for name in path[:-1]:
+            node = node._tensordict.setdefault(name, TensorDict(batch_size=view.batch_size, device="cpu"))
+            nodes[id(node)] = node
+        node._tensordict[path[-1]] = tensor
+    for node in nodes.values():
+        node._is_memmap = node._is_locked = True
+        node._erase_cache()
+
+
+def tensordict(columns: dict[str, Any], batch_size: torch.Size) -> TensorDict:
+    """Nested dicts become nested TensorDicts."""
+    return TensorDict._new_unsafe(columns, batch_size)  # type: ignore[no-any-return,attr-defined]
+
+
+def object_stack(values: Iterable[Any]) -> NonTensorStack:
+    """One item a value, whatever the value: `from_list` would turn lists into dimensions."""
+    items, template, empty = [], _ITEM["_non_tensordict"], TensorDict._new_unsafe  # type: ignore[attr-defined]
+    for value in values:
+        item = object.__new__(NonTensorData)
+        state = {"_tensordict": empty({}, _NO_BATCH), "_non_tensordict": {**template, "data": value}}
+        item.__dict__.update(_ITEM, **state)
+        items.append(item)
+    return NonTensorStack(*items)
+
+
+def group_store() -> Any:
+    """The key-value store in which the default process group met."""
+    return torch.distributed.distributed_c10d._get_default_store()

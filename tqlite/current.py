@@ -1,0 +1,172 @@
+"""The store behind the module-level functions, and how child processes find it."""
+
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqlite import store as stores
+from tqlite.engine.handle import Options, compression_setting, real_path
+from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.queues import settings
+from tqlite.store import Store, StorePath
+
+log = logging.getLogger("tqlite")
+
+PATH_VARIABLE, OPTIONS_VARIABLE = "TQLITE_PATH", "TQLITE_OPTIONS"
+RUNS = "tqlite-runs"
+
+_REMEMBERED = ("compression", "keep_cleared")  # By the store, so children need not be told.
+
+_store: Store | None = None
+_replaced: dict[str, str | None] = {}  # What the environment held before `init`.
+_lock = threading.RLock()
+
+
+def environment(path: str, options: Options) -> dict[str, str]:
+    """The variables by which descendants attach."""
+    return {PATH_VARIABLE: path, OPTIONS_VARIABLE: json.dumps({"path": path, **vars(options)})}
+
+
+def _handed_down() -> dict[str, Any]:
+    """What `multiprocessing` copies to children. Those of a fork server get its old environment."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+def _inherited() -> tuple[str | None, dict[str, Any]]:
+    """The path that this process was given, and the options if a parent has it open."""
+    variables = _handed_down().get("tqlite") or os.environ
+    path = variables.get(PATH_VARIABLE) or None
+    try:
+        options = dict(json.loads(variables.get(OPTIONS_VARIABLE, "{}")))
+    except (ValueError, TypeError):
+        raise InvalidInputError(f"{OPTIONS_VARIABLE} is not a JSON object; unset it") from None
+    return path, options if path and options.pop("path", None) == path else {}
+
+
+def init(conf: Mapping[str, Any] | None = None, *, path: StorePath | None = None, **options: Any) -> Any:
+    """Open the store behind the module-level functions, and return `conf`.
+
+    The path is `path`, else `conf["path"]`, else `$TQLITE_PATH`, else a new directory under
+    `./tqlite-runs/`. `options` are those of `tqlite.open`. Child processes attach to the same store.
+    """
+    if conf is not None and not isinstance(conf, Mapping):
+        raise InvalidTypeError(f"conf must be a mapping, not {brief(conf)}; to give a path, use init(path=...)")
+    if unknown := sorted(options.keys() - {*vars(Options()), *_REMEMBERED}):
+        raise InvalidTypeError(f"init got unknown options: {listed(unknown)}")
+    wanted = settings.from_conf(conf)
+    if path is None and conf is not None:
+        path = conf.get("path")
+    with _lock:
+        fresh = _store is None or _store.closed
+        leading = _open(path, options, create=True) if fresh else _keep(path, options)
+        assert _store is not None
+        settings.apply(_store._handle, wanted, reset=leading)
+    return conf
+
+
+def _keep(path: StorePath | None, options: dict[str, Any]) -> bool:
+    assert _store is not None
+    if path is not None and real_path(path) != _store.path:
+        raise InvalidInputError(
+            f"the store at {_store.path!r} is already open, so init cannot open {os.fspath(path)!r}; "
+            "call tqlite.close() first, or use tqlite.open for a second store"
+        )
+    handle = _store._handle
+    if changed := [name for name, value in vars(handle.options).items() if options.get(name, value) != value]:
+        raise InvalidInputError(
+            f"the store at {_store.path!r} is already open with another value of {listed(changed)}; "
+            "call tqlite.close() first"
+        )
+    handle.configure(compression_setting(options.get("compression")), options.get("keep_cleared"))
+    return False
+
+
+def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> bool:
+    """Returns whether this process starts the program, rather than joins it."""
+    global _store
+    inherited, parents = _inherited()
+    compression, keep_cleared = (options.pop(name, None) for name in _REMEMBERED)
+    joining = bool(parents) and (path is None or real_path(path) == inherited)
+    chosen = Options(**{**(parents if joining else {}), **options})
+    if path is None:
+        path = inherited or _new_directory()
+    create = create and not joining
+    level = logging.WARNING if create else logging.DEBUG  # TransferQueue programs expect to start empty.
+    _store = stores.opened(path, chosen, compression, keep_cleared, create=create, level=level)
+    handle = _store._handle
+    variables = _handed_down()["tqlite"] = environment(handle.path, chosen)
+    for name, value in variables.items():
+        _replaced.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+    return create and not _is_worker()
+
+
+def _is_worker() -> str | None:
+    ray = sys.modules.get("ray._private.worker")
+    if ray is not None and ray.global_worker.mode == ray.WORKER_MODE:
+        return "Ray worker"
+    if "TORCHELASTIC_RUN_ID" in os.environ or ("RANK" in os.environ and "WORLD_SIZE" in os.environ):
+        return "torchrun rank"
+    return "child process" if multiprocessing.parent_process() else None
+
+
+def _new_directory() -> str:
+    if role := _is_worker():
+        raise InvalidInputError(
+            f"this {role} was given no store, and one of its own would split the program's samples; "
+            f"pass init(path=...), set {PATH_VARIABLE} before it starts, or use `tqlite run`"
+        )
+    os.makedirs(RUNS, exist_ok=True)
+    path = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=RUNS)
+    os.chmod(path, os.stat(RUNS).st_mode)
+    log.warning("tqlite: no path was given, so samples go to %s", os.path.abspath(path))
+    return path
+
+
+def close() -> None:
+    """Close the store behind the module-level functions. Nothing is deleted."""
+    global _store
+    with _lock:
+        store, _store = _store, None
+        for name, value in _replaced.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if _replaced and not multiprocessing.parent_process():  # A child may attach again.
+            _handed_down().pop("tqlite", None)
+        _replaced.clear()
+        if store is not None:
+            store.close()
+
+
+def if_open() -> Store | None:
+    return _store
+
+
+def current_store() -> Store:
+    """The store that `init` opened, here or in a parent process."""
+    if _store is not None:
+        return _store
+    with _lock:
+        if _store is None:
+            if _inherited()[0] is None:
+                raise ClosedError(f"no store is open; call tqlite.init() first, or set {PATH_VARIABLE}")
+            _open(None, {}, create=False)
+        assert _store is not None
+        return _store
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Training from a store: datasets, their order, and the loader."""

@@ -1,0 +1,36 @@
+"""A dataset's hold on its segments: a pin and mappings, which each process has of its own."""
+
+import os
+from typing import Any
+
+from tqlite.disk.locks import Pin
+from tqlite.disk.segments import Mapped, Reader
+from tqlite.errors import DamagedError
+
+MAX_MAPPED = 8192  # Of the 65,530 mappings that Linux allows. More go through the reader's cache.
+
+
+class Access:
+    def __init__(self, directory: str, segments: list[int], *, local: bool, verify: bool) -> None:
+        self.directory, self.segments, self.verify = directory, segments, verify
+        self.reader = Reader(directory, local=local)
+        self.direct = local and not verify and len(segments) <= MAX_MAPPED
+        self.mapped: Mapped = {}
+        self._pin: Pin | None = Pin(directory, segments)
+        self._pid = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        reader = Reader(self.directory, local=self.reader.local)
+        return {**vars(self), "reader": reader, "mapped": {}, "_pin": None, "_pid": 0}
+
+    def hold(self) -> None:
+        """Pin the segments in this process too, if it is a worker."""
+        if self._pid != os.getpid():
+            self._pin, self._pid = Pin(self.directory, self.segments), os.getpid()
+
+    def check(self) -> None:
+        """Raise if a segment is gone, or is shorter than when it was mapped."""
+        self.hold()
+        for segment in self.segments:
+            if self.reader.size(segment) < self.mapped.get(segment, (None, 0))[1]:
+                raise DamagedError(f"segment {segment} of the store at {self.directory!r} is truncated")

@@ -1,0 +1,123 @@
+"""From positions in a selection to the dicts that a dataset yields."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tqlite.columns import decode
+from tqlite.data.access import Access
+from tqlite.data.selection import Selection
+from tqlite.data.sources import Source, field_source, tag_source
+from tqlite.data.views import Pick
+from tqlite.disk.memory import Ints
+from tqlite.disk.segments import raw_sizes
+from tqlite.errors import InvalidInputError, brief
+from tqlite.values.names import Path, nest, shown
+
+_READ_AHEAD_BYTES = 1 << 20
+_READ_AHEAD_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Style:
+    layout: str
+    pad_value: decode.PadValue
+    with_keys: bool
+    with_lengths: bool
+
+    def __post_init__(self) -> None:
+        decode.check_layout(self.layout, ("auto", *decode.LAYOUTS))
+
+
+class _Keys(Source):
+    def __init__(self, selection: Selection) -> None:
+        self._keys = selection.keys
+
+    def rows(self, positions: Ints) -> list[Any]:
+        return self._keys.at(positions)
+
+
+class _Lengths(Source):
+    def __init__(self, lengths: Ints) -> None:
+        self._lengths = lengths
+
+    def rows(self, positions: Ints) -> list[Any]:
+        return [torch.tensor(length) for length in self._lengths[positions].tolist()]
+
+    def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
+        return torch.from_numpy(self._lengths[positions])
+
+
+class Batcher:
+    def __init__(
+        self, selection: Selection, asked: list[Pick] | None, access: Access, style: Style, allow_pickle: bool
+    ) -> None:
+        self.selection, self.access = selection, access
+        self._recipe = asked, access, style, allow_pickle
+        selection.check_complete(asked)
+        self._fields = [
+            (pick.name, field_source(selection, pick, access, style.layout, style.pad_value, allow_pickle))
+            for pick in selection.picks(asked)
+        ]
+        named = [*self._fields, *(((name,), tag_source(texts)) for name, texts in selection.tags.items())]
+        if style.with_keys:
+            named.append((("_key",), _Keys(selection)))
+        if style.with_lengths:
+            named += [(("_lengths", *name), _Lengths(s.lengths)) for name, s in self._fields if s.lengths is not None]
+        _check_names([name for name, _ in named])
+        self._names, self._sources = [name for name, _ in named], [source for _, source in named]
+        self._flat = [name[0] for name in self._names] if all(len(name) == 1 for name in self._names) else None
+        self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
+        total = sum(
+            int(raw_sizes(extents, field.itemsize).sum())
+            for stored in selection.fields.values()
+            for field, extents in zip(stored.fields, stored.extents, strict=True)
+        )
+        self.read_ahead = max(1, min(_READ_AHEAD_ROWS, _READ_AHEAD_BYTES * len(selection) // max(1, total)))
+
+    def first(self, count: int) -> "Batcher":
+        if count >= len(self.selection):
+            return self
+        return Batcher(self.selection.take(np.arange(count)), *self._recipe)
+
+    def _dict(self, values: Any) -> dict[str, Any]:
+        if self._flat is not None and not self._no_lengths:
+            return dict(zip(self._flat, values, strict=True))
+        tree = nest(dict(zip(self._names, values, strict=True)))
+        return {**tree, "_lengths": {}} if self._no_lengths else tree
+
+    def batch(self, positions: Ints) -> dict[str, Any]:
+        assembler = decode.Assembler()
+        return self._dict([source.batch(positions, assembler) for source in self._sources])
+
+    def samples(self, positions: Ints) -> list[dict[str, Any]]:
+        return list(map(self._dict, zip(*[source.rows(positions) for source in self._sources], strict=True)))
+
+    def token_lengths(self, max_tokens: int) -> Ints:
+        """Each sample's longest ragged field, or where none is ragged, its longest field."""
+        measured = [source for _, source in self._fields if source.lengths is not None]
+        each = [source.lengths for source in [s for s in measured if s.ragged] or measured]
+        if not each:
+            raise InvalidInputError("max_tokens needs a tensor field with a length, and none is selected")
+        lengths: Ints = np.maximum.reduce(each)  # type: ignore[arg-type]
+        if lengths.max() > max_tokens:
+            raise InvalidInputError(
+                f"key {brief(self.selection.key(int(lengths.argmax())))} has length {lengths.max()}, which is "
+                f"over max_tokens={max_tokens}; raise it, or leave long samples out with where="
+            )
+        return lengths
+
+
+def _check_names(names: list[Path]) -> None:
+    if not names:
+        raise InvalidInputError("the dataset would deliver nothing: select a field, a tag or with_keys")
+    parents = {name[:depth] for name in names for depth in range(1, len(name))}
+    for name, count in Counter(names).items():
+        if count > 1 or name in parents:
+            raise InvalidInputError(
+                f"{shown(name)!r} names two things among the fields and tags; rename the field, "
+                "as in fields={'new_name': 'name'}"
+            )

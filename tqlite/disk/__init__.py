@@ -1,0 +1,1 @@
+"""Files, mappings and locks. Nothing here knows about keys, fields or SQL."""

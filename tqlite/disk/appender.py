@@ -1,0 +1,119 @@
+"""Appending to segments. Only its creator appends to a segment, and none is ever shortened."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from tqlite.disk import files, threads
+from tqlite.disk.locks import Locks
+from tqlite.disk.segments import segment_path
+
+_LARGEST_SEGMENT = 64 << 20
+
+
+def segment_limit(directory: str) -> int:
+    """The size at which a segment is full. A small disk gets small ones, which it can compact."""
+    disk = os.statvfs(directory)
+    capacity = disk.f_blocks * disk.f_frsize or 32 * _LARGEST_SEGMENT
+    return max(1 << 18, min(_LARGEST_SEGMENT, capacity // 32))
+
+
+class Segment:
+    """A segment that this process appends to, or that holds a put of its own in flight."""
+
+    def __init__(self, directory: str, number: int) -> None:
+        self.number, self.size, self.leases = number, 0, 0
+        self._path = segment_path(directory, number)
+        self.file: files.Descriptor | None = files.Descriptor(
+            self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        )
+        self._synced = -1
+        self._syncing = threading.Lock()
+        self._failure: OSError | None = None
+        self.retired = False  # After any I/O error, nothing more is appended.
+
+    def sync(self, end: int) -> None:
+        with self._syncing:
+            # After a failed sync the kernel has dropped the pages, and a second one would succeed.
+            if self._failure:
+                raise self._failure
+            if self._synced < end:
+                size, file = self.size, self.file or files.Descriptor(self._path)
+                try:
+                    files.sync(file.fd)
+                    if self._synced < 0:
+                        files.sync_path(os.path.dirname(self._path))
+                except OSError as error:
+                    self._failure, self.retired = error, True
+                    raise
+                self._synced = size
+
+
+Lease = dict[Segment, int]  # The segments that hold one put, and where it ends in each.
+
+
+class Appender:
+    """One open segment at a time, shared by the threads of a process."""
+
+    def __init__(self, directory: str, locks: Locks, new_number: Callable[[], int]) -> None:
+        self._directory, self._locks, self._new_number = directory, locks, new_number
+        self.limit = segment_limit(directory)
+        self._lock = threading.RLock()
+        self.current: Segment | None = None
+        self.last_used = time.monotonic()
+
+    def append(
+        self, buffers: Sequence[files.Bytes], size: int, lease: Lease, *, durable: bool
+    ) -> tuple[int, int]:
+        """Write the buffers and return their segment and offset. `lease` guards them till released."""
+        with self._lock:
+            if self.current and self.current.retired:
+                self.seal()
+            segment = self.current = self.current or self._create()
+            assert segment.file is not None
+            offset = segment.size
+            try:
+                files.write(segment.file.fd, buffers, offset)
+            except BaseException:
+                self.seal()
+                raise
+            segment.size += size
+            segment.leases += segment not in lease
+            lease[segment] = segment.size
+            self.last_used = time.monotonic()
+            if segment.size >= self.limit:
+                if durable:  # The disk starts on it while the rest is written.
+                    threads.start(segment.sync, segment.size)
+                self.seal()
+            return segment.number, offset
+
+    def _create(self) -> Segment:
+        while True:
+            number = self._new_number()
+            try:
+                return Segment(self._directory, number)
+            except BaseException as error:
+                self._locks.stop_appending(number)
+                # A power cut can leave a file whose number the catalog forgot having given out.
+                if not isinstance(error, FileExistsError):
+                    raise
+
+    def release(self, lease: Lease) -> None:
+        with self._lock:
+            while lease:
+                segment, _ = lease.popitem()
+                segment.leases -= 1
+                self._unlock_if_done(segment)
+
+    def seal(self) -> None:
+        """Append no more to the open segment."""
+        with self._lock:
+            segment, self.current = self.current, None
+            if segment:
+                segment.file = None
+                self._unlock_if_done(segment)
+
+    def _unlock_if_done(self, segment: Segment) -> None:
+        if segment is not self.current and not segment.leases:
+            self._locks.stop_appending(segment.number)

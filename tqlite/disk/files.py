@@ -1,0 +1,92 @@
+"""Writing and syncing files."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqlite.errors import DiskError
+
+Bytes = Any  # bytes, bytearray, a memoryview of bytes or a flat uint8 array
+
+_MAX_BUFFERS = 1024  # IOV_MAX
+
+
+class Descriptor:
+    """An open file that closes with its last reference, so no thread can use a recycled number."""
+
+    fd = -1
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.fd = os.open(path, flags, 0o666)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.fd >= 0:
+            try:  # noqa: SIM105 (contextlib may be gone at interpreter exit)
+                close(self.fd)
+            except OSError:
+                pass  # What mattered was synced, and the sync reported any failure.
+
+
+def sync(fd: int) -> None:
+    """Make a file's bytes and length survive a power cut."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(fd)
+
+
+def sync_path(path: str) -> None:
+    """Sync a file, or a directory's list of names. Never use it on an open catalog."""
+    file = Descriptor(path)
+    sync(file.fd)
+
+
+def write(fd: int, buffers: Sequence[Bytes], offset: int) -> None:
+    """Write all the buffers back to back, however short the single writes turn out."""
+    for start in range(0, len(buffers), _MAX_BUFFERS):
+        pending = list(buffers[start : start + _MAX_BUFFERS])
+        left = sum(map(len, pending))
+        while left:
+            written = os.pwritev(fd, pending, offset)
+            offset += written
+            left -= written
+            if left:
+                while written >= len(pending[0]):
+                    written -= len(pending.pop(0))
+                pending[0] = memoryview(pending[0])[written:]
+
+
+def allocate(path: str, size: int) -> None:
+    """Create or grow a file whose blocks are really reserved, and read as zeros."""
+    file = Descriptor(path, os.O_RDWR | os.O_CREAT)
+    if sys.platform == "darwin":
+        for offset in range(os.fstat(file.fd).st_size, size, 1 << 24):
+            write(file.fd, [bytes(min(1 << 24, size - offset))], offset)
+    elif size:
+        os.posix_fallocate(file.fd, 0, size)
+
+
+def copy(source: str, target: str) -> None:
+    """Copy a file and sync the copy."""
+    shutil.copyfile(source, target)
+    sync_path(target)
+
+
+def rename(source: str, target: str) -> None:
+    """Give a finished file or directory its name, durably."""
+    os.rename(source, target)
+    sync_path(os.path.dirname(target))
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def no_space(what: str, path: str) -> DiskError:
+    return DiskError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {what}", path)

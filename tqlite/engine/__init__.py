@@ -1,0 +1,1 @@
+"""Catalog and segments together: commits, recovery, space and shared disks. No torch."""

@@ -1,0 +1,149 @@
+"""The files and catalog records of preallocated buffers.
+
+A buffer is a folder with one file a field, and a counter that is raised whenever its record changes,
+so that handles in every process notice with one read of memory.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tqlite import crashpoints
+from tqlite.catalog import queries
+from tqlite.catalog.connection import Database
+from tqlite.disk import files
+from tqlite.disk.memory import Mapping
+from tqlite.engine.core import Core
+from tqlite.errors import DamagedError
+from tqlite.values.names import Path, shown
+
+KIND = "buffer"
+
+
+class BufferField(NamedTuple):
+    path: Path
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]  # Of one element, after the batch dimensions.
+
+
+class Record(NamedTuple):
+    id: str
+    batch_size: tuple[int, ...]
+    fixed: bool  # It was given a schema, so no field is added.
+    fields: tuple[BufferField, ...]
+
+    def size(self, field: BufferField) -> int:
+        return math.prod(self.batch_size + field.shape) * field.itemsize
+
+    def folder(self, directory: str) -> str:
+        return f"{directory}/buffers/{self.id}"
+
+    def file(self, directory: str, index: int) -> str:
+        return f"{self.folder(directory)}/{index}.bin"
+
+
+def _parsed(body: Any) -> Record:
+    try:
+        id, batch_size, fixed, fields = body
+        if re.fullmatch("[0-9a-f]{32}", id):  # It becomes a path.
+            parsed = (BufferField(tuple(f[0]), f[1], int(f[2]), tuple(f[3])) for f in fields)
+            return Record(id, tuple(batch_size), fixed, tuple(parsed))
+    except (ValueError, TypeError, LookupError):
+        pass
+    raise DamagedError("the catalog is damaged: a buffer's record cannot be read")
+
+
+def record(db: Database, partition: str) -> Record | None:
+    body = queries.note(db, KIND, partition)
+    return None if body is None else _parsed(body)
+
+
+def records(db: Database) -> dict[str, Record]:
+    return {partition: _parsed(body) for partition, body in queries.notes(db, KIND).items()}
+
+
+def problems(directory: str, found: Record) -> Iterator[tuple[BufferField, str]]:
+    for index, field in enumerate(found.fields):
+        path = found.file(directory, index)
+        if not os.path.exists(path) or os.path.getsize(path) < found.size(field):
+            yield field, f"the file {path} of buffer field {shown(field.path)!r} is missing or truncated"
+
+
+def counter(directory: str, found: Record, *, writable: bool = False) -> memoryview:
+    path = f"{found.folder(directory)}/counter"
+    if os.path.getsize(path) < 8:
+        raise DamagedError(f"the buffer's file {path} is truncated")
+    return Mapping(path, 8, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ).array().data.cast("q")
+
+
+def _announce(directory: str, found: Record) -> None:
+    with contextlib.suppress(OSError):  # Its files are damaged; it can still be deleted.
+        counter(directory, found, writable=True)[0] += 1
+
+
+@contextlib.contextmanager
+def new_folder(directory: str, like: Record) -> Iterator[Record]:
+    """A record with a new id and a folder, which is removed again if the block fails."""
+    made = like._replace(id=uuid.uuid4().hex)
+    try:
+        os.makedirs(made.folder(directory))
+        files.allocate(path := f"{made.folder(directory)}/counter", 8)
+        files.sync_path(path)
+        yield made
+    except BaseException:
+        shutil.rmtree(made.folder(directory), ignore_errors=True)
+        raise
+
+
+def _sync_folder(directory: str, found: Record) -> None:
+    files.sync_path(found.folder(directory))
+    files.sync_path(f"{directory}/buffers")
+
+
+def add_fields(core: Core, partition: str, old: Record, fields: Sequence[BufferField]) -> Record:
+    """Reserve the fields' files and record them. Needs the buffers lock."""
+    new = old._replace(fields=(*old.fields, *fields))
+    paths = [new.file(core.path, index) for index in range(len(old.fields), len(new.fields))]
+    disk, needed = os.statvfs(core.path), sum(map(new.size, fields))
+    if disk.f_blocks and needed > disk.f_bavail * disk.f_frsize:  # Trying would fill the disk.
+        raise files.no_space(f"buffer {partition!r} needs {needed:,} bytes", core.path)
+    try:
+        for path, field in zip(paths, fields, strict=True):
+            files.remove(path)  # What an allocation that was killed left.
+            files.allocate(path, new.size(field))
+            files.sync_path(path)
+        _sync_folder(core.path, new)
+        crashpoints.reached("buffer:allocated")
+        core.write(lambda changes: changes.set_note(KIND, partition, new))
+    except OSError:
+        for path in paths:
+            files.remove(path)
+        raise
+    _announce(core.path, new)
+    return new
+
+
+def copy(source: str, found: Record, target: str) -> Record:
+    """Copy a buffer's files from one store to another, under a new id."""
+    with new_folder(target, found) as made:
+        for index in range(len(found.fields)):
+            files.copy(found.file(source, index), made.file(target, index))
+        _sync_folder(target, made)
+    return made
+
+
+def remove_unrecorded(core: Core) -> None:
+    """Remove the folders of deleted buffers, and what crashes left. Needs the buffers lock."""
+    known = {found.id for found in core.read(records).values()}
+    with contextlib.suppress(FileNotFoundError):
+        for name in set(os.listdir(f"{core.path}/buffers")) - known:
+            gone = Record(name, (), True, ())
+            _announce(core.path, gone)
+            shutil.rmtree(gone.folder(core.path), ignore_errors=True)

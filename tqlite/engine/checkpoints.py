@@ -1,0 +1,161 @@
+"""Saving a store's state as another store, and loading one back.
+
+Sealed segments never change, so both sides share them by hard links where the filesystem can.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+from tqlite import crashpoints
+from tqlite.catalog import connection, queries, transfer
+from tqlite.catalog.changes import Changes
+from tqlite.catalog.connection import Database
+from tqlite.catalog.queries import SegmentUsage
+from tqlite.disk import files
+from tqlite.disk.locks import MARKER, Pin
+from tqlite.disk.segments import segment_path
+from tqlite.engine import buffer_files, directory
+from tqlite.engine.core import Core
+from tqlite.engine.handle import Handle, Options, real_path
+from tqlite.errors import AlreadyExistsError, DamagedError, InvalidInputError
+from tqlite.values import tags
+
+KIND = "checkpoint"
+METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
+
+
+def save(handle: Handle, target: Any, metadata: Any) -> None:
+    target = real_path(target)
+    [metadata] = tags.normalise([metadata])
+    if os.path.commonpath([target, handle.path]) in (target, handle.path):
+        raise InvalidInputError(f"the checkpoint {target!r} must lie outside the store, and not around it")
+    replacing = os.path.exists(target) and (not os.path.isdir(target) or bool(os.listdir(target)))
+    if replacing and not (directory.is_store(target) and os.path.exists(f"{target}/{METADATA}")):
+        raise AlreadyExistsError(f"{target!r} exists and is no checkpoint; choose another directory")
+    draft = _new_draft(target)
+    try:
+        _write(handle.core, draft, metadata)
+        crashpoints.reached("checkpoint:written")
+        if replacing:  # Two directories cannot be swapped atomically everywhere; a commit can.
+            with contextlib.closing(Handle(target, Options())) as old:
+                load(old, draft, as_checkpoint=True)
+            files.rename(f"{draft}/{METADATA}", f"{target}/{METADATA}")
+        else:
+            files.rename(draft, target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _new_draft(target: str) -> str:
+    """A directory beside the target. Those that killed processes of this host left are removed."""
+    parent = os.path.dirname(target)
+    directory.make_directories(parent)
+    prefix = os.path.join(parent, f".tqlite-draft.{os.uname().nodename}.")
+    for left in glob.glob(glob.escape(prefix) + "[0-9]*.*"):
+        try:
+            os.kill(int(left.removeprefix(prefix).partition(".")[0]), 0)
+        except ProcessLookupError:
+            shutil.rmtree(left, ignore_errors=True)
+        except (PermissionError, ValueError):
+            continue
+    draft = f"{prefix}{os.getpid()}.{os.urandom(4).hex()}"
+    for name in directory.SUBDIRECTORIES:
+        os.makedirs(os.path.join(draft, name))
+    return draft
+
+
+def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
+    core.appender.seal()
+    with Pin(core.path), contextlib.closing(core.read(transfer.detached_copy)) as copy:
+        for segment in queries.segments(copy):
+            if segment.live:
+                _share(core, segment, segment_path(draft, segment.id))
+        changes = Changes(copy, durable=True)
+        for partition, found in buffer_files.records(copy).items():
+            changes.set_note(buffer_files.KIND, partition, _buffer_copy(core, partition, found, draft))
+        origin = {"store": changes.state.store, "next_sample": changes.next_sample}
+        changes.set_note(KIND, "", {**origin, "metadata": metadata})
+        transfer.make_independent(changes)
+        changes.finish()
+        files.allocate(f"{draft}/{MARKER}", 0)
+        with open(f"{draft}/{METADATA}", "w") as file:
+            json.dump({"storage_saved": True, "user_metadata": metadata}, file, indent=2)
+        for name in (METADATA, "segments"):
+            files.sync_path(f"{draft}/{name}")
+        connection.create(directory.catalog_path(draft, 0), copy.backup)
+
+
+def _buffer_copy(core: Core, partition: str, found: buffer_files.Record, target: str) -> Any:
+    try:
+        return buffer_files.copy(core.path, found, target)
+    except FileNotFoundError:
+        if core.read(buffer_files.record, partition) == found:
+            raise
+        return None  # Deleted while the checkpoint was made.
+
+
+def _share(core: Core, segment: SegmentUsage, target: str) -> None:
+    source = segment_path(core.path, segment.id)
+    if core.reader.size(segment.id) < segment.size:
+        raise DamagedError(f"segment {source} is truncated; run `tqlite verify` to see what it held")
+    linked = False
+    if core.host.mount.locks_trusted and not core.locks.appending(segment.id):
+        with contextlib.suppress(OSError):  # Another filesystem, or one without links.
+            os.link(source, target)
+            linked = True
+    if not linked:
+        shutil.copyfile(source, target)
+    files.sync_path(target)
+
+
+def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[str, Any]:
+    """Replace the store's state, and return the checkpoint's metadata."""
+    core = handle.writer.core
+    with contextlib.ExitStack() as stack:
+        other = stack.enter_context(contextlib.closing(Handle(origin, Options(readonly=True)))).core
+        if other is core:
+            raise InvalidInputError(f"{handle.path!r} cannot be loaded into itself")
+        core.attach()
+        stack.callback(handle.writer.upkeep.tidy)
+        stack.enter_context(Pin(other.path))
+        source = stack.enter_context(contextlib.closing(other.read(transfer.detached_copy)))
+        live = [segment for segment in queries.segments(source) if segment.live]
+        numbers = core.new_segments(len(live))
+        for number in numbers:
+            stack.callback(core.locks.stop_appending, number)
+        for segment, number in zip(live, numbers, strict=True):
+            files.remove(segment_path(core.path, number))  # An orphan of a power cut.
+            _share(other, segment, segment_path(core.path, number))
+        files.sync_path(f"{core.path}/segments")
+        stack.enter_context(core.locks.buffers)
+        stack.callback(buffer_files.remove_unrecorded, core)
+        buffers = {p: _buffer_copy(other, p, r, core.path) for p, r in buffer_files.records(source).items()}
+        crashpoints.reached("checkpoint:linked")
+        note = queries.note(source, KIND, "") or {}
+        renumbered = dict(zip((segment.id for segment in live), numbers, strict=True))
+        core.write(_replacement(source, renumbered, buffers, note, as_checkpoint))
+        core.publish()
+    return note.get("metadata", {})  # type: ignore[no-any-return]
+
+
+def _replacement(
+    source: Database, segments: dict[int, int], buffers: dict[str, Any], note: dict[str, Any], as_checkpoint: bool
+) -> Callable[[Changes], None]:
+    def change(changes: Changes) -> None:
+        # An id never comes to mean another sample: only a store's own samples keep theirs.
+        saved = queries.state(source)
+        own = (note.get("store"), note.get("next_sample")) == (changes.state.store, saved.next_sample)
+        transfer.replace_all(changes, source, segments, 0 if own or as_checkpoint else changes.next_sample)
+        for partition in {*buffer_files.records(changes.db), *buffers}:
+            changes.set_note(buffer_files.KIND, partition, buffers.get(partition))
+        if as_checkpoint:
+            changes.next_sample = saved.next_sample
+            changes.set_note(KIND, "", note)
+            changes.configure(saved.compression, bool(saved.keep_cleared))
+
+    return change

@@ -1,0 +1,225 @@
+"""Which catalog this host may use, and who writes to a store on a shared disk.
+
+Two hosts never share a changing SQLite file, because each caches its pages. Every stretch of writing
+by one host is a generation, with an owner file and a catalog of its own. Other hosts read published
+copies, and touch a generation's own files only once nobody will change them again.
+"""
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from tqlite import crashpoints
+from tqlite.catalog import connection, queries
+from tqlite.catalog.connection import COPY, FROZEN, READ, SIDE_FILES, WRITE, Database, Source
+from tqlite.disk import files
+from tqlite.disk.locks import Locks
+from tqlite.disk.mounts import mount_of
+from tqlite.engine.directory import catalog_path, newest_catalog
+from tqlite.errors import DamagedError, WriterConflictError
+
+HEARTBEAT_WATCH = 3.0  # Seconds: three beats, and longer than attributes stay cached.
+
+
+class Host:
+    def __init__(self, directory: str, locks: Locks) -> None:
+        self._directory, self._locks = directory, locks
+        self._folder = os.path.join(directory, "hosts")
+        self.mount = mount_of(directory)
+        # A store with owners may be a local disk here and a network disk elsewhere.
+        self.shared = not self.mount.local or os.path.isdir(self._folder)
+        self.writing: Source | None = None
+        self._generation = 0
+        self._reading: Source | None = None
+        self.distrust_log = False  # Set when the log holds puts that a power cut damaged.
+
+    def _listing(self) -> dict[str, list[tuple[int, ...]]]:
+        """The numbers in the names of owner files, closing marks and publications, ascending.
+
+        Always from a listing: a network filesystem may remember that a single name was missing.
+        """
+        found: dict[str, list[tuple[int, ...]]] = {"owner": [], "closed": [], "published": []}
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(self._folder):
+                kind, *numbers = name.split("-")
+                if kind in found and all(map(str.isdecimal, numbers)):
+                    found[kind].append(tuple(map(int, numbers)))
+        return {kind: sorted(numbers) for kind, numbers in found.items()}
+
+    def _file(self, kind: str, *numbers: int) -> str:
+        return os.path.join(self._folder, "-".join([kind, *map(str, numbers)]))
+
+    def owner(self) -> dict[str, Any] | None:
+        """The last host to write, with its `generation` and whether it has `closed`."""
+        listing = self._listing()
+        if not listing["owner"]:
+            return None
+        [generation] = listing["owner"][-1]
+        details = {"name": "an unknown host", "pid": None, "host": None, "locks_trusted": False}
+        # It is empty for a moment after it is made, and deleted soon after it has a successor.
+        with contextlib.suppress(OSError, ValueError), open(self._file("owner", generation)) as file:
+            details.update(json.load(file))
+        published = listing["published"][-1] if listing["published"] else None
+        closed = (generation,) in listing["closed"]
+        return {**details, "generation": generation, "closed": closed, "published": published}
+
+    def _may_be_alive(self, owner: dict[str, Any]) -> bool:
+        trusted = owner["locks_trusted"] and self.mount.locks_trusted
+        return not owner["closed"] and (not trusted or self._locks.writer_alive())
+
+    def source(self) -> Source:
+        """Where to read from now."""
+        if source := self.writing or self._reading:
+            return source
+        owner = self.owner() if self.shared else None
+        if owner and (owner["closed"] or owner["host"] != self.mount.host) and owner["published"]:
+            if owner["closed"] or self._may_be_alive(owner):
+                return Source(self._file("published", *owner["published"]), FROZEN)
+        path = self._catalog()
+        elsewhere = self.shared and (owner is None or owner["host"] != self.mount.host)
+        if elsewhere and owner is None and self._locks.writer_alive() and self.owner() is None:
+            raise WriterConflictError(
+                f"another host writes to {self._directory!r} as to a local disk, and publishes "
+                "nothing; start that writer with TQLITE_DISK=shared"
+            )
+        if owner and not elsewhere and path != catalog_path(self._directory, owner["generation"]):
+            elsewhere = True  # This host is still carrying the catalog over.
+        try:
+            stamp = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, (path, f"{path}-wal"))]
+        except FileNotFoundError:
+            return Source(path, COPY, os.stat(path).st_mtime_ns)
+        self.distrust_log = self.distrust_log and not self._locks.writer_alive()
+        if elsewhere or self.distrust_log or not os.path.exists(f"{path}-shm"):
+            return Source(path, FROZEN if elsewhere and not stamp[1][0] else COPY, stamp)
+        self._reading = None if self.shared else Source(path, READ)
+        return Source(path, READ)
+
+    def read_a_repaired_copy(self) -> None:
+        self.distrust_log, self._reading = True, None
+
+    def _catalog(self) -> str:
+        path = newest_catalog(self._directory)
+        if path is None:
+            raise DamagedError(f"the catalog of the store at {self._directory!r} is missing")
+        return path
+
+    def publication_age(self) -> float | None:
+        """Seconds since the publication that is read, while its writer may have gone further."""
+        owner = self.owner() if self.shared else None
+        source = self.source()
+        if owner is None or owner["closed"] or not source.path.startswith(self._folder):
+            return None
+        return max(0.0, time.time() - os.stat(source.path).st_mtime)
+
+    def attach(self) -> bool:
+        """Become a writer, and say whether no other is alive. Needs the commit lock."""
+        alone = not self._locks.writer_alive()
+        path = self._catalog()
+        if self.shared:
+            owner = self.owner()
+            ours = owner is not None and owner["host"] == self.mount.host
+            if owner and ours and not alone and not owner["closed"]:
+                self._generation = owner["generation"]
+            elif not alone or (owner and not ours and not self._is_gone(owner)):
+                raise self._refusal(owner)
+            else:
+                self._take_over(owner["generation"] + 1 if owner else 1)
+            path = catalog_path(self._directory, self._generation)
+        self._locks.attach()
+        self.writing = Source(path, WRITE)
+        return alone
+
+    def _is_gone(self, owner: dict[str, Any]) -> bool:
+        if owner["closed"] or self._may_be_alive(owner):
+            return bool(owner["closed"])
+        # No lock is held. Its heartbeat shows if the mount only pretends that locks reach it.
+        path = self._file("owner", owner["generation"])
+        before = _last_beat(path)
+        time.sleep(HEARTBEAT_WATCH)
+        return _last_beat(path) == before
+
+    def _refusal(self, owner: dict[str, Any] | None) -> WriterConflictError:
+        holder = f"host {owner['name']!r} (process {owner['pid']})" if owner else "another host"
+        advice = "Read it from here, or write to a store of this host's own and import it later"
+        if owner and not (owner["locks_trusted"] and self.mount.locks_trusted):
+            advice += "; if that host is dead, say so with `tqlite takeover` or store.take_over()"
+        return WriterConflictError(
+            f"{holder} is the writer of {self._directory!r}, and a shared disk has one writing "
+            f"host at a time. {advice}"
+        )
+
+    def declare_dead(self) -> None:
+        """Take the user's word that the last owner will not write again. Needs the commit lock."""
+        owner = self.owner() if self.shared else None
+        if owner and not owner["closed"] and owner["host"] != self.mount.host:
+            if self._locks.writer_alive():
+                raise self._refusal(owner)
+            self._take_over(owner["generation"] + 1)
+
+    def _take_over(self, generation: int) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        details = {"name": os.uname().nodename, "pid": os.getpid(), "host": self.mount.host}
+        text = json.dumps({**details, "locks_trusted": self.mount.locks_trusted}).encode()
+        path = self._file("owner", generation)
+        try:
+            file = files.Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        except FileExistsError:
+            raise self._refusal(self.owner()) from None
+        old, new = self._catalog(), catalog_path(self._directory, generation)
+        try:
+            files.write(file.fd, [text], 0)
+            files.sync(file.fd)
+            files.sync_path(self._folder)
+            self._generation = generation
+            self.check_still_owner()
+            crashpoints.reached("takeover:claimed")
+            files.copy(old, f"{new}.tmp")
+            files.allocate(f"{new}-shm", 0)
+            if os.path.exists(f"{old}-wal"):
+                files.copy(f"{old}-wal", f"{new}-wal")
+            files.rename(f"{new}.tmp", new)
+        except OSError:
+            for leftover in (f"{new}.tmp", f"{new}-wal", f"{new}-shm", path):
+                files.remove(leftover)
+            raise
+        crashpoints.reached("takeover:carried")
+        for name in os.listdir(self._directory):
+            if name.startswith("catalog-") and name not in [os.path.basename(new) + s for s in ("", *SIDE_FILES)]:
+                files.remove(os.path.join(self._directory, name))
+        listing = self._listing()
+        for kind in ("owner", "closed"):
+            for numbers in listing[kind]:
+                if numbers < (generation,):
+                    files.remove(self._file(kind, *numbers))
+
+    def check_still_owner(self) -> None:
+        if self.shared and self._listing()["owner"][-1:] != [(self._generation,)]:
+            self.writing = None
+            self._locks.detach()
+            raise self._refusal(self.owner())
+
+    def beat(self) -> None:
+        os.utime(self._file("owner", self._generation))
+
+    def publish(self, db: Database) -> None:
+        """Copy the catalog for other hosts, unless that state is published. Two copies are kept."""
+        current = (self._generation, queries.version(db))
+        published = self._listing()["published"]
+        if not published or published[-1] < current:
+            connection.create(self._file("published", *current), db.backup, side_files=False)
+            for numbers in published[:-1]:
+                files.remove(self._file("published", *numbers))
+
+    def detach(self, *, published: bool) -> None:
+        """Stop being a writer. Needs the commit lock."""
+        self.writing = None
+        self._locks.detach()
+        if self.shared and published and not self._locks.writer_alive():
+            files.allocate(self._file("closed", self._generation), 0)
+
+
+def _last_beat(path: str) -> int:
+    with open(path, "rb") as file:  # Opening makes NFS ask the server.
+        return os.fstat(file.fileno()).st_mtime_ns

@@ -1,0 +1,83 @@
+"""Every error that tqlite raises. Each also inherits the builtin that a caller would catch."""
+
+from collections.abc import Sequence
+
+
+class TqliteError(Exception):
+    """The base of all tqlite errors."""
+
+
+class InvalidInputError(TqliteError, ValueError):
+    """An argument cannot be used. Nothing was changed."""
+
+
+class InvalidTypeError(InvalidInputError, TypeError):
+    """An argument has the wrong type. Nothing was changed."""
+
+
+class PickleNotAllowedError(InvalidTypeError):
+    """A value needs pickle, and the store was opened without `allow_pickle=True`."""
+
+
+class KeyNotFoundError(TqliteError, ValueError):
+    """A key, a sample index, a partition, a view or a buffer does not exist."""
+
+
+class FieldNotFoundError(TqliteError, ValueError):
+    """The samples lack a field that was asked for."""
+
+
+class SnapshotError(TqliteError, ValueError, RuntimeError):
+    """Ranks, or a dataset and a saved state, do not describe the same samples."""
+
+
+class ClosedError(TqliteError, ValueError, RuntimeError):
+    """The store is closed or was never opened, or the buffer was deleted."""
+
+
+class WaitTimeoutError(TqliteError, TimeoutError):
+    """The samples did not arrive in time."""
+
+
+class StoreNotFoundError(TqliteError, FileNotFoundError):
+    """There is no store at the path."""
+
+
+class AlreadyExistsError(TqliteError, FileExistsError, ValueError):
+    """Something else is in the place of what would be created."""
+
+
+class ReadOnlyError(TqliteError, PermissionError):
+    """A write was asked of a store that is open for reading only."""
+
+
+class WriterConflictError(TqliteError, OSError):
+    """Another host writes to this store on a shared disk."""
+
+
+class DiskError(TqliteError, OSError):
+    """The disk is full or failing. The operation changed nothing."""
+
+
+class DamagedError(TqliteError, OSError):
+    """Stored bytes are not what was written."""
+
+
+class SegmentMissingError(DamagedError):
+    """A segment file is gone: reclaimed since the read was planned, or deleted from outside."""
+
+
+class FormatError(TqliteError, OSError):
+    """The store was written in a format that this release does not read."""
+
+
+def brief(value: object, limit: int = 120) -> str:
+    """Quote a value for a message, cut to a readable length."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listed(items: Sequence[object], limit: int = 10) -> str:
+    """Quote the first few items for a message, and count the rest."""
+    text = ", ".join(map(brief, items[:limit])) or "none"
+    return text if len(items) <= limit else f"{text} and {len(items) - limit} more"

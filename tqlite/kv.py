@@ -1,0 +1,156 @@
+"""The KV operations on an open store. torch is imported only when values are put or read."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tqlite.catalog import queries
+from tqlite.catalog.changes import Stored
+from tqlite.catalog.connection import Database
+from tqlite.catalog.queries import Rows
+from tqlite.engine.handle import Handle
+from tqlite.engine.reading import ValueReader
+from tqlite.engine.staging import Put
+from tqlite.errors import (
+    FieldNotFoundError,
+    InvalidInputError,
+    KeyNotFoundError,
+    SegmentMissingError,
+    brief,
+    listed,
+)
+from tqlite.meta import KVBatchMeta
+from tqlite.values import names, tags
+from tqlite.values.layouts import Layout, selected
+from tqlite.values.names import Path, shown
+from tqlite.values.where import Test
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+Parser = Callable[[Any], Any] | None
+
+
+def prepare(
+    handle: Handle, keys: Any, partition: str, fields: Any, given_tags: Any, parser: Parser, *, single: bool = False
+) -> Put:
+    """Check a put. With `single`, `fields` are one sample's, with no batch dimension."""
+    if fields is None and given_tags is None:
+        raise InvalidInputError("a put needs at least one of fields and tags")
+    put = Put.checked(keys, partition, given_tags)
+    if fields is not None:
+        from tqlite.columns import encode
+
+        count = len(put.keys)
+        columns = encode.sample_columns(fields) if single else encode.batch_columns(fields, count)
+        if parser is not None:
+            from tqlite.columns.parser import parse
+
+            columns = parse(columns, count, parser)
+        if not columns and given_tags is None:
+            raise InvalidInputError("a put needs at least one of fields and tags, and fields is empty")
+        put.blocks = encode.blocks(columns, allow_pickle=handle.options.allow_pickle)
+    return put
+
+
+def common_names(layouts: Sequence[Layout]) -> list[str]:
+    return sorted(frozenset.intersection(*(layout.names for layout in set(layouts))))
+
+
+def meta_of(partition: str, stored: Stored) -> KVBatchMeta:
+    rows = stored.rows
+    return KVBatchMeta.of_put(list(rows.keys), stored.tags, partition, common_names(rows.layouts))
+
+
+class Plan(NamedTuple):
+    """The rows of a get, and what their partition has seen of shapes."""
+
+    rows: Rows
+    partition: str
+    shapes: str
+
+
+def keys_not_found(partition: str, keys: Sequence[str], found: Sequence[str]) -> KeyNotFoundError:
+    present = set(found)
+    missing = [key for key in dict.fromkeys(keys) if key not in present]
+    return KeyNotFoundError(f"keys {listed(missing)} were not found in partition {brief(partition)}")
+
+
+def _plan(db: Database, partition: str, keys: list[str]) -> Plan:
+    found = queries.partition(db, partition)
+    if found is None:
+        raise KeyNotFoundError(f"keys {listed(keys)} were not found: there is no partition {brief(partition)}")
+    rows = queries.extents_by_keys(db, found.id, keys)
+    if len(rows.extents) != len(keys):
+        raise keys_not_found(partition, keys, queries.by_keys(db, found.id, keys).keys)
+    return Plan(rows._replace(keys=keys), partition, found.shapes)
+
+
+def get(handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad_value: Any) -> "TensorDict":
+    partition, keys = names.check_name(partition, "partition"), names.check_names(keys, "key")
+    if not keys:
+        raise InvalidInputError("a get needs at least one key, and the list is empty")
+    asked = None if select is None else names.field_paths(select)
+    return read(handle, lambda: handle.read(_plan, partition, keys), asked, layout, pad_value)
+
+
+def read(
+    handle: Handle, plan: Callable[[], Plan], asked: list[Path] | None, layout: str = "jagged", pad_value: Any = 0
+) -> "TensorDict":
+    from tqlite.columns import decode, fetch
+
+    decode.check_layout(layout)
+    engine, options, failed = handle.engine, handle.options, None
+    engine.upkeep.start()
+    while True:
+        rows, partition, shapes = plan()
+        table = rows.table()
+        common = table.common_paths()
+        paths = common if asked is None else selected(common, asked)
+        if not paths:
+            wanted = "no field is" if asked is None else f"fields {listed([shown(p) for p in asked])} were not found"
+            raise FieldNotFoundError(
+                f"{wanted} in all of keys {listed(rows.keys, 3)} of partition {brief(partition)}; "
+                f"the fields that they all have are: {listed([shown(path) for path in common], 30)}"
+            )
+        reader = ValueReader(engine.core.reader, partition, rows.keys.__getitem__, verify=options.verify)
+        try:
+            return fetch.batch(reader, table, paths, shapes, layout, pad_value, options.allow_pickle)
+        except SegmentMissingError:
+            if rows.extents == failed:  # The catalog still names it, so it was not reclaimed.
+                raise
+            failed = rows.extents
+
+
+def listing(handle: Handle, partition: str | None, where: Test | None) -> dict[str, dict[str, tags.Tag]]:
+    def query(db: Database) -> list[tuple[str, Sequence[str], Sequence[str]]]:
+        found = queries.partitions(db) if partition is None else [queries.partition(db, partition)]
+        return [(p.name, *queries.keys_and_tags(db, p.id)) for p in found if p and p.listed]
+
+    if partition is not None:
+        partition = names.check_name(partition, "partition")
+    return {name: _matching(keys, texts, where) for name, keys, texts in handle.read(query)}
+
+
+def _matching(keys: Sequence[str], texts: Sequence[str], where: Test | None) -> dict[str, tags.Tag]:
+    pairs = zip(keys, tags.decode(texts), strict=True)
+    return dict(pairs) if where is None else {key: tag for key, tag in pairs if where(tag)}
+
+
+def layouts_with(db: Database, part: int, paths: Sequence[Path]) -> list[queries.Usage]:
+    """The live samples that have all these fields, by layout."""
+    return [u for u in queries.usage(db, part) if u.samples and not u.cleared and u.layout.has(paths)]
+
+
+def ready_keys(handle: Handle, partition: str, paths: list[Path], where: Test | None, count: int) -> list[str] | None:
+    """The keys that have the fields and match, if there are at least `count`."""
+
+    def query(db: Database) -> tuple[Sequence[str], Sequence[str]]:
+        found = queries.partition(db, partition)
+        usage = layouts_with(db, found.id, paths) if found else []
+        if not found or sum(used.samples for used in usage) < count:
+            return (), ()
+        return queries.keys_and_tags(db, found.id, [used.layout.id for used in usage])
+
+    keys, texts = handle.read(query)
+    matches = list(_matching(keys, texts, where) if where else keys)
+    return matches if len(matches) >= count else None

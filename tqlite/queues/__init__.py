@@ -1,0 +1,1 @@
+"""TransferQueue's client and task queues, as a layer above the store."""

@@ -1,0 +1,212 @@
+"""`BatchMeta`: a batch of samples by index, as TransferQueue's client passes it around."""
+
+import copy
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tqlite.errors import InvalidInputError, listed
+from tqlite.meta import copied_tags, even_parts, merged_info, permutation
+from tqlite.queues.schemas import SHAPES, Schema, concatenated, of_columns, rows_of, shapes_of
+
+
+class SampleView(NamedTuple):
+    global_index: int
+    partition_id: str
+    production_status: int
+    custom_meta: Mapping[str, Any]
+    fields: Mapping[str, Mapping[str, Any]]
+
+
+class BatchMeta:
+    """Plain data, valid in any process of the store. An index is never given to another sample."""
+
+    def __init__(
+        self,
+        global_indexes: Iterable[int] = (),
+        partition_ids: Iterable[str] = (),
+        field_schema: Mapping[str, Mapping[str, Any]] | None = None,
+        production_status: Any = None,
+        extra_info: Mapping[str, Any] | None = None,
+        custom_meta: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        self.global_indexes, self.partition_ids = list(global_indexes), list(partition_ids)
+        self.field_schema: Schema = {name: dict(entry) for name, entry in (field_schema or {}).items()}
+        status = np.zeros(self.size) if production_status is None else production_status
+        self.production_status = np.array(status, np.int8)
+        self.extra_info = dict(extra_info or {})
+        self.custom_meta = list(map(dict, custom_meta)) if custom_meta else [{} for _ in range(self.size)]
+        sized = {name: getattr(self, name) for name in ("partition_ids", "production_status", "custom_meta")}
+        sized |= {f"{SHAPES} of {n!r}": e[SHAPES] for n, e in self.field_schema.items() if e.get(SHAPES) is not None}
+        for what, values in sized.items():
+            self._check_length(what, len(values))
+
+    def _check_length(self, what: str, length: int) -> None:
+        if length != self.size:
+            raise InvalidInputError(f"Length mismatch: {what} has length {length}, and the batch size is {self.size}")
+
+    @classmethod
+    def empty(cls, extra_info: Mapping[str, Any] | None = None) -> "BatchMeta":
+        return cls(extra_info=extra_info)
+
+    @property
+    def size(self) -> int:
+        return len(self.global_indexes)
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def field_names(self) -> list[str]:
+        return sorted(self.field_schema)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.size > 0 and bool((self.production_status == 1).all())
+
+    @property
+    def samples(self) -> "_Samples":
+        return _Samples(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"BatchMeta(size={self.size}, field_names={self.field_names}, is_ready={self.is_ready}, "
+            f"global_indexes=[{listed(self.global_indexes) if self.size else ''}], extra_info={self.extra_info})"
+        )
+
+    def get_dtypes(self, field_name: str) -> list[Any]:
+        return [self.field_schema[field_name].get("dtype")] * self.size
+
+    def get_shapes(self, field_name: str) -> list[Any]:
+        return shapes_of(self.field_schema[field_name], self.size)
+
+    def get_extra_info(self, key: str, default: Any = None) -> Any:
+        return self.extra_info.get(key, default)
+
+    def set_extra_info(self, key: str, value: Any) -> None:
+        self.extra_info[key] = value
+
+    def get_all_extra_info(self) -> dict[str, Any]:
+        return copy.deepcopy(self.extra_info)
+
+    def update_extra_info(self, info_dict: Mapping[str, Any]) -> None:
+        self.extra_info.update(info_dict)
+
+    def remove_extra_info(self, key: str) -> Any:
+        return self.extra_info.pop(key, None)
+
+    def clear_extra_info(self) -> None:
+        self.extra_info.clear()
+
+    def has_extra_info(self, key: str) -> bool:
+        return key in self.extra_info
+
+    def get_all_custom_meta(self) -> list[dict[str, Any]]:
+        return copied_tags(self.custom_meta)
+
+    def update_custom_meta(self, custom_meta: Sequence[Mapping[str, Any]] | None) -> None:
+        """Change this object's tags. `client.set_custom_meta` or `client.put` stores them."""
+        if custom_meta is not None:
+            self._check_length("custom_meta", len(custom_meta))
+            for own, new in zip(self.custom_meta, custom_meta, strict=True):
+                own.update(new)
+
+    def clear_custom_meta(self) -> None:
+        self.custom_meta = [{} for _ in range(self.size)]
+
+    def add_fields(self, tensor_dict: Any, set_all_ready: bool = True) -> "BatchMeta":
+        if tensor_dict.batch_size[0]:
+            self._check_length("the TensorDict", tensor_dict.batch_size[0])
+            self.field_schema.update(of_columns(tensor_dict, self.size))
+            self.production_status[:] |= set_all_ready
+        return self
+
+    def select_samples(self, sample_indices: Sequence[int]) -> "BatchMeta":
+        at = [int(index) for index in sample_indices]
+        if at and not 0 <= min(at) <= max(at) < self.size:
+            raise InvalidInputError(f"sample indices must be in range [0, {self.size})")
+        return BatchMeta(
+            [self.global_indexes[n] for n in at],
+            [self.partition_ids[n] for n in at],
+            rows_of(self.field_schema, at),
+            self.production_status[at],
+            self.extra_info,
+            copied_tags(self.custom_meta[n] for n in at),
+        )
+
+    def copy(self) -> "BatchMeta":
+        made = self.select_samples(range(self.size))
+        made.extra_info = copy.deepcopy(self.extra_info)
+        return made
+
+    def select_fields(self, field_names: Iterable[str]) -> "BatchMeta":
+        made = self.copy()
+        made.field_schema = {name: made.field_schema[name] for name in field_names if name in made.field_schema}
+        return made
+
+    def __getitem__(self, item: int | slice) -> "BatchMeta":
+        positions = range(self.size)
+        return self.select_samples(positions[item] if isinstance(item, slice) else [positions[operator.index(item)]])
+
+    def chunk(self, chunks: int) -> list["BatchMeta"]:
+        return [self.select_samples(part) for part in even_parts(self.size, chunks)]
+
+    def positions_by_partition(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for at, partition in enumerate(self.partition_ids):
+            found.setdefault(partition, []).append(at)
+        return found
+
+    def chunk_by_partition(self) -> list["BatchMeta"]:
+        return list(map(self.select_samples, self.positions_by_partition().values()))
+
+    def reorder(self, indices: Sequence[int]) -> None:
+        """Put the samples in this order, in place."""
+        vars(self).update(vars(self.select_samples(permutation(indices, self.size))))
+
+    def union(self, other: "BatchMeta") -> "BatchMeta":
+        """The fields and tags of both, for the same samples. `other` wins where they differ."""
+        if not self or not other:
+            return (self or other or self).copy()
+        for name in ("global_indexes", "partition_ids"):
+            if getattr(self, name) != getattr(other, name):
+                raise InvalidInputError(f"a union is of the same samples, and these {name} do not match")
+        made, more = self.copy(), other.copy()
+        made.field_schema |= more.field_schema
+        made.production_status &= more.production_status
+        made.extra_info |= more.extra_info
+        made.update_custom_meta(more.custom_meta)
+        return made
+
+    @classmethod
+    def concat(cls, data: Sequence["BatchMeta"], validate: bool = True) -> "BatchMeta":
+        parts = [part for part in data if part]
+        if not parts:
+            return cls()
+        return cls(
+            [index for part in parts for index in part.global_indexes],
+            [partition for part in parts for partition in part.partition_ids],
+            concatenated([(part.field_schema, part.size) for part in parts], validate=validate),
+            np.concatenate([part.production_status for part in parts]),
+            merged_info(part.extra_info for part in parts),
+            [tag for part in parts for tag in part.custom_meta],
+        )
+
+
+class _Samples(Sequence[SampleView]):
+    def __init__(self, meta: BatchMeta) -> None:
+        self._meta = meta
+
+    def __len__(self) -> int:
+        return self._meta.size
+
+    def __getitem__(self, at: Any) -> Any:
+        meta, fields = self._meta, {}
+        for name, entry in meta.field_schema.items():
+            shape = entry[SHAPES][at] if entry.get(SHAPES) is not None else entry.get("shape")
+            fields[name] = MappingProxyType({k: v for k, v in entry.items() if k != SHAPES} | {"shape": shape})
+        tag, status = MappingProxyType(meta.custom_meta[at]), int(meta.production_status[at])
+        return SampleView(meta.global_indexes[at], meta.partition_ids[at], status, tag, MappingProxyType(fields))

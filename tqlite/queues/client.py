@@ -1,0 +1,333 @@
+"""TransferQueue's client: samples by index, and task queues over them."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from tqlite import kv
+from tqlite.asynchronous import twin
+from tqlite.catalog import queries, tasks
+from tqlite.catalog.changes import Changes, stale
+from tqlite.catalog.connection import Database
+from tqlite.catalog.queries import Rows
+from tqlite.columns import encode, parser
+from tqlite.current import current_store
+from tqlite.engine import waiting
+from tqlite.engine.handle import Handle
+from tqlite.engine.staging import Put
+from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.queues import dispatch, schemas, settings
+from tqlite.queues.batch_meta import BatchMeta
+from tqlite.store import Store
+from tqlite.values import names, tags
+
+Status = tuple[torch.Tensor | None, torch.Tensor | None]
+
+
+def get_client() -> "TransferQueueClient":
+    """A client of the store that `init` opened."""
+    return TransferQueueClient(store=current_store())
+
+
+class TransferQueueClient:
+    """Usable from any thread, and picklable. Each method has an `async_` twin."""
+
+    def __init__(self, client_id: str = "", controller_info: Any = None, *, store: Store | None = None) -> None:
+        self.client_id, self.store = client_id, current_store() if store is None else store
+
+    @property
+    def _handle(self) -> Handle:
+        return self.store._handle
+
+    def close(self) -> None:
+        """A client holds nothing of its own: `tqlite.close` closes the store."""
+
+    def _request(
+        self, data_fields: Any, batch_size: int, partition_id: str, task_name: str | None, config: Mapping[str, Any] | None
+    ) -> tuple[Callable[[], BatchMeta | None], str]:
+        """One try at a batch, which gives None to wait; and what is waited for."""
+        partition, fields = names.check_name(partition_id, "partition"), names.check_names(data_fields, "field name")
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise InvalidInputError(f"batch_size must be a positive integer, not {brief(batch_size)}")
+        task = names.check_name(task_name, "task_name")
+        polling, sampler = settings.current(self._handle)
+        paths: list[names.Path] = [(name,) for name in fields]
+        request = dispatch.Request(self._handle, partition, task, paths, int(batch_size), sampler, dict(config or {}))
+
+        def attempt() -> BatchMeta | None:
+            rows = request.attempt()
+            return (BatchMeta() if polling else None) if rows is None else _meta(partition, rows, fields, ready=True)
+
+        return attempt, f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition {partition!r}"
+
+    def get_meta(
+        self,
+        data_fields: Sequence[str],
+        batch_size: int,
+        partition_id: str,
+        mode: str = "fetch",
+        task_name: str | None = None,
+        sampling_config: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> BatchMeta:
+        """The next samples that have `data_fields` and that `task_name` has not had yet.
+
+        With too few, it waits, or in polling mode returns an empty meta. Mode "force_fetch" lists the
+        whole partition and consumes nothing; "insert" makes `batch_size` empty samples to put into.
+        """
+        if mode == "fetch":
+            attempt, what = self._request(data_fields, batch_size, partition_id, task_name, sampling_config)
+            found = attempt()
+            return waiting.until(self._handle, attempt, _timeout(timeout), what) if found is None else found
+        partition, fields = names.check_name(partition_id, "partition"), names.check_names(data_fields or (), "field name")
+        if mode == "insert":
+            meta = _meta(partition, self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows, [], ready=False)
+            meta.field_schema = {name: schemas.entry() for name in fields}
+            return meta
+        if mode != "force_fetch":
+            raise InvalidInputError(f"mode must be 'fetch', 'force_fetch' or 'insert', not {brief(mode)}")
+        rows = self._handle.read(_all_rows, partition)
+        present = [name for name in fields if any(name in layout.names for layout in set(rows.layouts))]
+        return _meta(partition, rows, present, ready=[bool(fields) and layout.names.issuperset(fields) for layout in rows.layouts])
+
+    async def async_get_meta(
+        self,
+        data_fields: Sequence[str],
+        batch_size: int,
+        partition_id: str,
+        mode: str = "fetch",
+        task_name: str | None = None,
+        sampling_config: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> BatchMeta:
+        """As `get_meta`. While it waits it holds no thread, and can be cancelled."""
+        if mode != "fetch":
+            return await twin(self.get_meta)(data_fields, batch_size, partition_id, mode)
+        attempt, what = await twin(self._request)(data_fields, batch_size, partition_id, task_name, sampling_config)
+        return await waiting.until_async(self._handle, attempt, _timeout(timeout), what)
+
+    def put(
+        self, data: TensorDict, metadata: BatchMeta | None = None, partition_id: str | None = None, data_parser: kv.Parser = None
+    ) -> BatchMeta:
+        """Add fields to the samples of `metadata`, or without it put new samples under made-up keys."""
+        if metadata is None:
+            if partition_id is None:
+                raise InvalidInputError("partition_id must be provided if metadata is not given")
+            if not getattr(data, "batch_size", None):
+                raise InvalidTypeError(f"data must be a TensorDict with a batch dimension, not {brief(data)}")
+            put = kv.prepare(self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser)
+            rows = self._handle.put(put).rows
+            return _meta(partition_id, rows, kv.common_names(rows.layouts), ready=True)
+        if not metadata:
+            raise InvalidInputError("metadata cannot be empty")
+        columns = encode.batch_columns(data, metadata.size)
+        if data_parser is not None:
+            columns = parser.parse(columns, metadata.size, data_parser)
+        self._update(metadata, columns)
+        rows = self._handle.read(_plan, metadata).rows
+        metadata.field_schema.update(schemas.of_table(rows.table(), columns))
+        metadata.production_status[:] = 1
+        return metadata
+
+    def set_custom_meta(self, metadata: BatchMeta) -> None:
+        """Merge the meta's `custom_meta` into its samples' tags."""
+        if metadata:
+            self._update(metadata, {})
+
+    def _update(self, meta: BatchMeta, columns: encode.Columns) -> None:
+        puts = []
+        for partition, positions in meta.positions_by_partition().items():
+            ids = [meta.global_indexes[at] for at in positions]
+            put = Put.checked(self.kv_retrieve_keys(ids, partition), partition, [meta.custom_meta[at] for at in positions])
+            own = columns if len(ids) == meta.size else parser.some_rows(columns, positions)
+            put.ids, put.blocks = ids, encode.blocks(own, allow_pickle=self._handle.options.allow_pickle)
+            puts.append(put)
+        if len(puts) == 1:
+            self._handle.put(puts[0])
+        else:
+            self._handle.put_stream(puts)
+
+    def get_data(self, metadata: BatchMeta) -> TensorDict:
+        """The meta's fields of its samples. An error if any was cleared."""
+        if not metadata or not metadata.field_schema:
+            return TensorDict({}, batch_size=0)
+        wanted = metadata.field_names
+        data = kv.read(self._handle, lambda: self._handle.read(_plan, metadata), [(name,) for name in wanted])
+        if missing := sorted(set(wanted).difference(data.keys())):
+            raise FieldNotFoundError(f"fields {listed(missing)} were not found in all samples of this meta")
+        return data
+
+    def clear_samples(self, metadata: BatchMeta) -> None:
+        for partition, positions in metadata.positions_by_partition().items():
+            self._handle.clear(partition, queries.by_ids, sorted({metadata.global_indexes[at] for at in positions}))
+
+    def clear_partition(self, partition_id: str) -> None:
+        self.store.clear_partition(partition_id)
+        dispatch.forget_partition(self._handle, partition_id)
+
+    def get_partition_list(self) -> list[str]:
+        return [partition.name for partition in self._handle.read(queries.partitions) if partition.listed]
+
+    def kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
+        return self.store.kv_list(partition_id)
+
+    def kv_retrieve_meta(self, keys: str | Sequence[str], partition_id: str, create: bool = False) -> BatchMeta:
+        """The meta of keys. It is empty if none of them exists, and an error if only some do."""
+        partition, keys = names.check_name(partition_id, "partition"), names.check_names(keys, "key")
+        if not keys:
+            raise InvalidInputError("keys is an empty list")
+        rows = self._handle.read(_rows_by_keys, partition, keys)
+        if len(rows.keys) < len(keys) and create:
+            rows = self._handle.put(Put.checked(keys, partition)).rows
+        if not rows.keys:
+            return BatchMeta()
+        if len(rows.keys) < len(keys):
+            raise kv.keys_not_found(partition, keys, rows.keys)
+        fields = kv.common_names(rows.layouts)
+        return _meta(partition, rows, fields, ready=bool(fields))
+
+    def kv_retrieve_keys(self, global_indexes: int | Sequence[int], partition_id: str) -> list[str]:
+        ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]
+        if not ids or not all(isinstance(id, int | np.integer) for id in ids):
+            raise InvalidTypeError(f"global_indexes must be an int or a non-empty list of them, not {brief(global_indexes)}")
+        return list(self._handle.read(_existing, partition_id, list(map(int, ids))).keys)
+
+    def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> Status:
+        """The partition's indexes, and for each a 1 for each field that it has. None if a field is unknown."""
+        fields = names.check_names(data_fields or (), "field name")
+
+        def query(db: Database) -> Status:
+            found = queries.partition(db, partition_id)
+            layouts = {u.layout.id: u.layout for u in queries.usage(db, found.id) if u.samples and not u.cleared} if found else {}
+            has = {id: [name in layout.names for name in fields] for id, layout in layouts.items()}
+            if not found or not fields or not has or not np.any(list(has.values()), 0).all():
+                return None, None
+            ids, own = zip(*tasks.ids_and_layouts(db, found.id), strict=True)
+            return torch.tensor(ids), torch.from_numpy(np.array([has[id] for id in own], np.int8))
+
+        return self._handle.read(query)
+
+    def check_production_status(self, data_fields: Sequence[str], partition_id: str) -> bool:
+        """Whether the partition has samples, and all have these fields."""
+        paths: list[names.Path] = [(name,) for name in names.check_names(data_fields or (), "field name")]
+
+        def query(db: Database) -> bool:
+            found = _filled(db, partition_id)
+            return found is not None and bool(paths) and len(kv.layouts_with(db, found.id, paths)) == len(kv.layouts_with(db, found.id, []))
+
+        return self._handle.read(query)
+
+    def get_consumption_status(self, task_name: str, partition_id: str) -> Status:
+        """The partition's indexes, and for each a 1 if the task has had it."""
+
+        def query(db: Database) -> Status:
+            found = queries.partition(db, partition_id)
+            if found is None or not found.listed:
+                return None, None
+            ids = np.array([id for id, _ in tasks.ids_and_layouts(db, found.id)], np.int64)
+            waiting = tasks.unconsumed(db, tasks.find(db, found.id, task_name), None, -1)
+            return torch.from_numpy(ids), torch.from_numpy(np.isin(ids, waiting, invert=True).astype(np.int8))
+
+        return self._handle.read(query)
+
+    def check_consumption_status(self, task_name: str, partition_id: str) -> bool:
+        """Whether the partition has samples, and the task has had them all."""
+
+        def query(db: Database) -> bool:
+            found = _filled(db, partition_id)
+            return found is not None and not tasks.unconsumed(db, tasks.find(db, found.id, task_name), None, 1)
+
+        return self._handle.read(query)
+
+    def reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
+        """Let one task, or every task, have the partition's samples again."""
+
+        def change(changes: Changes) -> None:
+            if found := queries.partition(changes.db, partition_id):
+                tasks.reset(changes, found.id, task_name)
+
+        with self._handle.writer.core.locks.tasks:
+            self._handle.write(change)
+        return True
+
+    async_put = twin(put)
+    async_set_custom_meta = twin(set_custom_meta)
+    async_get_data = twin(get_data)
+    async_clear_samples = twin(clear_samples)
+    async_clear_partition = twin(clear_partition)
+    async_get_partition_list = twin(get_partition_list)
+    async_kv_list = twin(kv_list)
+    async_kv_retrieve_meta = twin(kv_retrieve_meta)
+    async_kv_retrieve_keys = twin(kv_retrieve_keys)
+    async_get_production_status = twin(get_production_status)
+    async_check_production_status = twin(check_production_status)
+    async_get_consumption_status = twin(get_consumption_status)
+    async_check_consumption_status = twin(check_consumption_status)
+    async_reset_consumption = twin(reset_consumption)
+
+
+def _timeout(given: float | None) -> float | None:
+    default = os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT")
+    return float(default) if given is None and default else given
+
+
+def _new_keys(count: int) -> list[str]:
+    prefix = uuid.uuid4().hex[:16]
+    return [f"{prefix}-{n}" for n in range(count)]
+
+
+def _meta(partition: str, rows: Rows, fields: Sequence[str], *, ready: Any) -> BatchMeta:
+    count = len(rows.keys)
+    meta = BatchMeta()
+    if count:
+        meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
+        meta.field_schema, meta.custom_meta = schemas.of_table(rows.table(), fields), tags.decode(rows.tags)
+        meta.production_status = np.full(count, ready, np.int8)
+    return meta
+
+
+def _filled(db: Database, partition: str) -> queries.Partition | None:
+    """The partition, if it has samples, and has had as many as producers promised."""
+    found = queries.partition(db, partition)
+    count = sum(used.samples for used in kv.layouts_with(db, found.id, [])) if found else 0
+    promised = int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM", "1"))
+    return found if found and count and count + found.removed >= promised else None
+
+
+def _all_rows(db: Database, partition: str) -> Rows:
+    found = queries.partition(db, partition)
+    return queries.page(db, found.id, "samples", limit=-1) if found else Rows()
+
+
+def _rows_by_keys(db: Database, partition: str, keys: list[str]) -> Rows:
+    found = queries.partition(db, partition)
+    return queries.by_keys(db, found.id, keys) if found else Rows()
+
+
+def _existing(db: Database, partition: str, ids: list[int]) -> Rows:
+    rows = dispatch.rows_by_ids(db, partition, ids)
+    if len(rows.keys) < len(ids):
+        raise stale(partition, sorted(set(ids).difference(rows.ids)))
+    return rows
+
+
+def _plan(db: Database, meta: BatchMeta) -> kv.Plan:
+    first = meta.partition_ids[0]
+    if meta.partition_ids.count(first) == meta.size:
+        rows = _existing(db, first, meta.global_indexes)
+    else:
+        samples: list[Any] = [None] * meta.size
+        for partition, positions in meta.positions_by_partition().items():
+            found = _existing(db, partition, [meta.global_indexes[at] for at in positions])
+            for at, sample in zip(positions, zip(*found, strict=True), strict=True):
+                samples[at] = sample
+        rows = Rows(*zip(*samples, strict=True))
+    described = queries.partition(db, first)
+    return kv.Plan(rows, first, described.shapes if described else "[]")

@@ -1,0 +1,173 @@
+"""Layouts: which fields a sample has, and where each one's extent lies in its packed row."""
+
+import functools
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tqlite.disk.memory import Ints
+from tqlite.disk.segments import SHAPE, raw_sizes
+from tqlite.errors import DamagedError
+from tqlite.values.names import Path
+
+OBJECT = "object"  # The dtype of an encoded object: a row of bytes.
+
+
+class Field(NamedTuple):
+    path: Path
+    dtype: str
+    itemsize: int
+    rank: int
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype != OBJECT and ":" not in self.dtype
+
+    @property
+    def element(self) -> str:
+        """The dtype without the prefix that `tqlite.values.numbers` gives."""
+        return self.dtype.rpartition(":")[2]
+
+
+class Layout:
+    """Fields sorted by name. Its id is a hash of them, so no cache of layouts can go stale."""
+
+    def __init__(self, fields: tuple[Field, ...]) -> None:
+        self.fields = fields
+        self.spec = json.dumps(fields, separators=(",", ":"))
+        digest = hashlib.blake2b(self.spec.encode(), digest_size=8).digest()
+        self.id = int.from_bytes(digest, "little", signed=True)
+        self.names = frozenset(field.path[0] for field in fields)
+        self.places: dict[Path, tuple[Field, slice]] = {}
+        self.width = 0
+        for field in fields:
+            self.places[field.path] = field, slice(self.width, self.width + SHAPE + field.rank)
+            self.width += SHAPE + field.rank
+        self.starts = np.array([place.start for _, place in self.places.values()], np.int64)
+        # For each field: checksum, segment, offset, stored size, shape.
+        self.pack = struct.Struct("<" + "".join(f"II{2 + f.rank}q" for f in fields)).pack
+
+    def __reduce__(self) -> tuple[Callable[[str], "Layout"], tuple[str]]:
+        return parse_layout, (self.spec,)
+
+    def has(self, paths: Iterable[Path]) -> bool:
+        """Whether each path is a field here, or the start of a nested one."""
+        return all(any(own[: len(path)] == path for own in self.places) for path in paths)
+
+    def unpack(self, rows: Sequence[bytes]) -> Ints:
+        """Packed rows of this layout as one matrix, a row a sample."""
+        try:
+            return np.frombuffer(b"".join(rows), "<i8").reshape(len(rows), self.width)
+        except (ValueError, TypeError):
+            raise DamagedError("the catalog is damaged: a row does not fit its layout") from None
+
+    def raw_bytes(self, matrix: Ints) -> int:
+        """The size of all the values in these rows, before any compression."""
+        if len(matrix) > 1:
+            parts = (raw_sizes(matrix[:, at], field.itemsize) for field, at in self.places.values())
+            return sum(int(part.sum()) for part in parts)
+        [words] = matrix.tolist()
+        return sum(f.itemsize * math.prod(words[at][SHAPE:]) for f, at in self.places.values())
+
+    def repack(self, matrix: Ints) -> list[bytes]:
+        packed, size = matrix.tobytes(), 8 * self.width
+        return [packed[at * size : (at + 1) * size] for at in range(len(matrix))]
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_of(fields: tuple[tuple[Path, str, int, int], ...]) -> Layout:
+    return Layout(tuple(sorted(Field(*field) for field in fields)))
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_layout(spec: str) -> Layout:
+    try:
+        fields = tuple((tuple(path), *rest) for path, *rest in json.loads(spec))
+        for path, dtype, itemsize, rank in fields:
+            texts = path and all(type(text) is str for text in (*path, dtype))
+            if not (texts and itemsize in (1, 2, 4, 8, 16) and rank in range(65)):
+                raise ValueError
+        return layout_of(fields)
+    except (ValueError, TypeError, RecursionError, struct.error):
+        raise DamagedError("the catalog is damaged: a layout cannot be read") from None
+
+
+NO_FIELDS = layout_of(())
+
+
+@functools.lru_cache(maxsize=4096)
+def merger(
+    old: Layout, new: Layout, dropped: Collection[str] = ()
+) -> tuple[Layout, Callable[[bytes, bytes], bytes]]:
+    """The layout after `new` replaces its fields in `old`, and how to build that row from both."""
+    sources = {path: (0, *place) for path, place in old.places.items()}
+    sources = {p: s for p, s in sources.items() if p[0] not in new.names and p[0] not in dropped}
+    sources |= {path: (1, *place) for path, place in new.places.items()}
+    merged = layout_of(tuple(field for _, field, _ in sources.values()))
+    cuts: list[list[int]] = []
+    for side, _, place in map(sources.__getitem__, merged.places):
+        if cuts and cuts[-1][0] == side and cuts[-1][2] == 8 * place.start:
+            cuts[-1][2] = 8 * place.stop
+        else:
+            cuts.append([side, 8 * place.start, 8 * place.stop])
+    return merged, lambda *rows: b"".join([rows[side][start:stop] for side, start, stop in cuts])
+
+
+class Column(NamedTuple):
+    """The extents of one field, for those rows of a batch in which it has one dtype and rank."""
+
+    field: Field
+    rows: Ints | None  # None: all of them, in order.
+    extents: Ints
+
+
+class Table:
+    """The extents of a batch of samples, grouped by layout."""
+
+    def __init__(self, layouts: Sequence[Layout], packed: Sequence[bytes]) -> None:
+        self.size = len(layouts)
+        self.groups: list[tuple[Layout, Ints | None, Ints]] = []
+        if layouts and layouts.count(layouts[0]) == self.size:
+            self.groups.append((layouts[0], None, layouts[0].unpack(packed)))
+            return
+        members: dict[Layout, list[int]] = {}
+        for at, layout in enumerate(layouts):
+            members.setdefault(layout, []).append(at)
+        for layout, rows in members.items():
+            self.groups.append((layout, np.array(rows), layout.unpack([packed[at] for at in rows])))
+
+    def common_paths(self) -> list[Path]:
+        """The fields that every sample has, sorted."""
+        first, *others = (layout.places for layout, _, _ in self.groups)
+        return [path for path in first if all(path in other for other in others)] if others else [*first]
+
+    def all_paths(self) -> list[Path]:
+        return sorted({path for layout, _, _ in self.groups for path in layout.places})
+
+    def columns(self, path: Path) -> list[Column]:
+        """One column for each dtype and rank that the field has here."""
+        found: dict[Field, list[tuple[Ints, Ints]]] = {}
+        for layout, rows, matrix in self.groups:
+            if path in layout.places:
+                field, place = layout.places[path]
+                if rows is None:
+                    return [Column(field, None, matrix[:, place])]
+                found.setdefault(field, []).append((rows, matrix[:, place]))
+        columns = []
+        for field, parts in found.items():
+            rows, extents = map(np.concatenate, zip(*parts, strict=True))
+            order = rows.argsort(kind="stable")
+            whole = len(rows) == self.size
+            columns.append(Column(field, None if whole else rows[order], extents[order]))
+        return columns
+
+
+def selected(paths: Iterable[Path], asked: Sequence[Path]) -> list[Path]:
+    """Those of `paths` that were asked for, by their own name or one that they are nested under."""
+    wanted = set(asked)
+    return [p for p in paths if p in wanted or any(p[:n] in wanted for n in range(1, len(p)))]

@@ -1,0 +1,73 @@
+"""Checking keys, partitions and field names. They are any text, and never become paths."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
+
+MAX_NAME_LENGTH = 1 << 16
+
+Path = tuple[str, ...]  # A field's name; longer than one for a leaf of a nested TensorDict.
+
+
+def check_name(name: Any, what: str) -> str:
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a {what} must be a str, not {type(name).__name__} {brief(name)}")
+    if len(name) > MAX_NAME_LENGTH:
+        raise InvalidInputError(f"{what} {brief(name)} is over {MAX_NAME_LENGTH} characters long")
+    if not name.isascii():
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise InvalidInputError(f"{what} {brief(name)} holds a lone surrogate") from None
+    return str.__str__(name)
+
+
+def check_names(names: Any, what: str) -> list[str]:
+    """A new list of plain strings. A bare string is one name."""
+    if isinstance(names, str):
+        return [check_name(names, what)]
+    if not isinstance(names, Iterable) or isinstance(names, bytes):
+        raise InvalidTypeError(f"expected a {what} or a list of them, not {brief(names)}")
+    given = names.tolist() if hasattr(names, "tolist") else list(names)
+    if set(map(type, given)) == {str}:
+        joined = "".join(given)
+        short = len(joined) <= MAX_NAME_LENGTH or max(map(len, given)) <= MAX_NAME_LENGTH
+        if short and joined.isascii():
+            return given
+    return [check_name(name, what) for name in given]
+
+
+def check_distinct(names: list[str], what: str) -> None:
+    if len(set(names)) != len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise InvalidInputError(f"duplicate {what}s: {listed(repeated)}")
+
+
+def field_paths(names: Any) -> list[Path]:
+    """Field names as users select them: a name, or a list of names and tuples for nested ones."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        names = [names]
+    return [
+        tuple(check_names(name, "field name"))
+        if isinstance(name, tuple) and name
+        else (check_name(name, "field name"),)
+        for name in names
+    ]
+
+
+def shown(path: Path) -> str | Path:
+    """A field's name as users write it."""
+    return path[0] if len(path) == 1 else path
+
+
+def nest(flat: dict[Path, Any]) -> dict[str, Any]:
+    """Nested dicts from values by path."""
+    tree: dict[str, Any] = {}
+    for path, value in flat.items():
+        node = tree
+        for part in path[:-1]:
+            node = node.setdefault(part, {})
+        node[path[-1]] = value
+    return tree

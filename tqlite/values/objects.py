@@ -1,0 +1,288 @@
+"""Objects to bytes and back, in a form that needs no trust to read.
+
+The first byte gives the form: `s` is UTF-8 text, `j` is JSON, and `x` is the 8-byte length of a
+JSON text, that text, and binary data. In the last, {"$": kind, "v": [...]} stands for what JSON lacks.
+"""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tqlite.disk.files import Bytes
+from tqlite.errors import DamagedError, InvalidInputError, PickleNotAllowedError, TqliteError
+
+MAX_DEPTH = 100
+MAX_ITEMS = 1 << 27
+
+_SCALARS = {str, float, bool, type(None)}
+_SCALARS_AND_INT = {*_SCALARS, int}
+_WIDEST_INT = 1 << 1024  # Python refuses to print a much longer one in decimal.
+_dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+_HOW_TO_ALLOW = "open the store with allow_pickle=True (or use `tqlite run --allow-pickle`)"
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """A tensor without torch: its dtype's name in torch, its shape, and its bytes in C order."""
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    data: Bytes
+
+
+@dataclass(frozen=True)
+class RawImage:
+    """A PIL image without PIL. `palette` is None or its mode and its bytes."""
+
+    mode: str
+    size: tuple[int, int]
+    data: bytes
+    palette: tuple[str, bytes] | None
+    info: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A pickled object, left unopened."""
+
+    type_name: str
+    data: bytes
+
+
+class Encoder:
+    """`other` turns a value of an unknown type into a `RawTensor`, or returns None."""
+
+    def __init__(
+        self, *, allow_pickle: bool = False, other: Callable[[Any], RawTensor | None] | None = None
+    ) -> None:
+        self._allow_pickle, self._other = allow_pickle, other
+
+    def encode(self, value: Any) -> bytes:
+        if type(value) is str:
+            return b"s" + value.encode("utf-8", "surrogatepass")
+        self._blobs: list[Bytes] = []
+        self._size = self._items = 0
+        self._extended = False
+        self._seen: dict[int, tuple[Any, Any, int]] = {}
+        text = _dumps(self._node(value, 0)).encode("utf-8", "surrogatepass")
+        if not self._extended:
+            return b"j" + text
+        return b"".join([b"x", len(text).to_bytes(8, "little"), text, *self._blobs])
+
+    def _node(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in _SCALARS:
+            return value
+        if kind is int:
+            return value if abs(value) < _WIDEST_INT else self._marked("int", hex(value))
+        if depth >= MAX_DEPTH:
+            raise InvalidInputError(f"it nests deeper than {MAX_DEPTH} levels, or contains itself")
+        if kind not in (list, dict, tuple, set):
+            return self._leaf(value, depth + 1)
+        # Remembered, so that a list that holds one list many times over is counted, not walked.
+        if id(value) in self._seen:
+            _, node, items = self._seen[id(value)]
+            self._items += items
+        else:
+            before = self._items
+            self._items += len(value)
+            node = self._container(value, kind, depth + 1)
+            self._seen[id(value)] = value, node, self._items - before
+        if self._items > MAX_ITEMS:
+            raise InvalidInputError(f"it holds over {MAX_ITEMS} items; use a tensor or an array")
+        return node
+
+    def _container(self, value: Any, kind: type, depth: int) -> Any:
+        if kind is not dict:
+            items = self._nodes(value, depth)
+            return items if kind is list else self._marked(kind.__name__, *items)
+        if "$" not in value and set(map(type, value)) <= {str}:
+            return dict(zip(value, self._nodes(value.values(), depth), strict=True))
+        return self._marked("dict", self._nodes(value, depth), self._nodes(value.values(), depth))
+
+    def _nodes(self, values: Any, depth: int) -> list[Any]:
+        kinds = set(map(type, values))
+        if kinds <= _SCALARS or (kinds == {int} and max(map(abs, values)) < _WIDEST_INT):
+            return list(values)
+        return [self._node(value, depth) for value in values]
+
+    def _marked(self, kind: str, *parts: Any) -> dict[str, Any]:
+        self._extended = True
+        return {"$": kind, "v": parts}
+
+    def _blob(self, data: Bytes) -> tuple[int, int]:
+        self._blobs.append(data)
+        self._size += len(data)
+        return self._size - len(data), self._size
+
+    def _leaf(self, value: Any, depth: int) -> Any:
+        if type(value) is bytes:
+            return self._marked("bytes", self._blob(value))
+        if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            array = np.asarray(value)
+            if array.dtype.kind == "O":
+                return self._marked("objects", array.shape, self._node(array.ravel().tolist(), depth))
+            if not array.dtype.hasobject:
+                described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
+                shape = None if isinstance(value, np.generic) else array.shape
+                return self._marked("array", described, shape, self._blob(array.tobytes()))
+        raw = (self._other and self._other(value)) or _raw_image(value) or value
+        if type(raw) is RawTensor:
+            return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._blob(raw.data))
+        if type(raw) is RawImage:
+            extras = self._node([raw.palette, raw.info], depth)
+            return self._marked("image", raw.mode, raw.size, self._blob(raw.data), extras)
+        if type(raw) is not Pickled:
+            raw = self._pickled(value)
+        return self._marked("pickle", raw.type_name, self._blob(raw.data))
+
+    def _pickled(self, value: Any) -> Pickled:
+        import pickle
+
+        name = f"{type(value).__module__}.{type(value).__qualname__}"
+        if not self._allow_pickle:
+            raise PickleNotAllowedError(f"a {name} can only be stored by pickle; {_HOW_TO_ALLOW}")
+        try:
+            return Pickled(name, pickle.dumps(value, 5))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InvalidInputError(f"a {name} cannot be pickled: {error}") from error
+
+
+def _raw_image(image: Any) -> RawImage | None:
+    module = sys.modules.get("PIL.Image")
+    if module is None or not isinstance(image, module.Image):
+        return None
+    data = image.tobytes()  # Loads the file, and with it the palette.
+    palette = image.palette and (image.palette.mode, bytes(image.getpalette(image.palette.mode)))
+    info = {name: value for name, value in image.info.items() if _is_simple(value)}
+    return RawImage(image.mode, image.size, data, palette or None, info)
+
+
+def _is_simple(value: Any) -> bool:
+    parts = value if type(value) is tuple else [value]
+    return all(type(part) in _SCALARS_AND_INT or type(part) is bytes for part in parts)
+
+
+def open_image(raw: RawImage) -> Any:
+    from PIL import Image
+
+    image = Image.frombytes(raw.mode, raw.size, raw.data)
+    if raw.palette:
+        image.putpalette(raw.palette[1], raw.palette[0])
+    image.info.update(raw.info)
+    return image
+
+
+def open_pickle(raw: Pickled, *, allowed: bool) -> Any:
+    import pickle
+
+    if not allowed:
+        raise PickleNotAllowedError(
+            f"it holds a pickled {raw.type_name!r}, and unpickling can run any code; "
+            f"if you trust the store, {_HOW_TO_ALLOW}"
+        )
+    return pickle.loads(raw.data)
+
+
+class _OpenError(Exception):
+    """Carries an error that is not the stored bytes' fault past the check for damage."""
+
+
+def decode(
+    values: Sequence[memoryview],
+    opened: Callable[[RawTensor | RawImage | Pickled], Any] = lambda raw: raw,
+) -> list[Any]:
+    """The objects. `opened` makes the real thing of each `RawTensor`, `RawImage` and `Pickled`."""
+    try:
+        return [_decode(value, opened) for value in values]
+    except _OpenError as error:
+        cause = error.args[0]
+    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, SyntaxError) as error:
+        raise DamagedError(f"it is not a well-formed object ({error})") from None
+    raise cause
+
+
+def _decode(value: memoryview, opened: Callable[[Any], Any]) -> Any:
+    form = value[0]
+    if form == 115:  # s
+        return str(value[1:], "utf-8", "surrogatepass")
+    if form == 106:  # j
+        return json.loads(str(value[1:], "utf-8", "surrogatepass"))
+    if form != 120:  # x
+        raise ValueError("unknown form")
+    end = 9 + int.from_bytes(value[1:9], "little")
+    blobs = value[end:]
+
+    def revive(node: dict[str, Any]) -> Any:
+        if "$" not in node:
+            return node
+        made = _KINDS[node["$"]](blobs, *node["v"])
+        if type(made) not in (RawTensor, RawImage, Pickled):
+            return made
+        try:
+            return opened(made)
+        except Exception as error:
+            if type(made) is Pickled or isinstance(error, TqliteError | ImportError):
+                raise _OpenError(error) from None
+            raise
+
+    return json.loads(str(value[9:end], "utf-8", "surrogatepass"), object_hook=revive)
+
+
+def _cut(blobs: memoryview, span: list[int], size: int | None = None) -> memoryview:
+    start, end = span
+    if not 0 <= start <= end <= len(blobs) or size not in (None, end - start):
+        raise ValueError("binary data of the wrong size")
+    return blobs[start:end]
+
+
+def _count(shape: list[int]) -> int:
+    if any(type(length) is not int or length < 0 for length in shape):
+        raise ValueError("a bad shape")
+    return math.prod(shape)
+
+
+def _tensor(blobs: memoryview, dtype: str, itemsize: int, shape: Any, span: Any) -> RawTensor:
+    data = _cut(blobs, span, _count([*shape, itemsize]))
+    return RawTensor(str.__str__(dtype), itemsize, tuple(shape), bytearray(data))
+
+
+def _array(blobs: memoryview, described: Any, shape: Any, span: Any) -> Any:
+    dtype = np.lib.format.descr_to_dtype(described)
+    if dtype.hasobject:
+        raise ValueError("pointers in an array")
+    data = bytearray(_cut(blobs, span, _count(shape or []) * dtype.itemsize))
+    array = np.ndarray(shape or (), dtype, data)
+    return array[()] if shape is None else array
+
+
+def _objects(_: memoryview, shape: Any, items: list[Any]) -> Any:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _image(blobs: memoryview, mode: str, size: Any, span: Any, extras: Any) -> RawImage:
+    data = bytes(_cut(blobs, span))
+    width, height = size
+    if _count(size) > 8 * len(data) or max(size) >= 1 << 24:
+        raise ValueError("an image larger than its bytes")
+    return RawImage(str.__str__(mode), (width, height), data, extras[0], dict(extras[1]))
+
+
+_KINDS: dict[str, Callable[..., Any]] = {
+    "int": lambda _, digits: int(digits, 16),
+    "tuple": lambda _, *items: items,
+    "set": lambda _, *items: set(items),
+    "dict": lambda _, keys, items: dict(zip(keys, items, strict=True)),
+    "bytes": lambda blobs, span: bytes(_cut(blobs, span)),
+    "array": _array,
+    "objects": _objects,
+    "tensor": _tensor,
+    "image": _image,
+    "pickle": lambda blobs, name, span: Pickled(str.__str__(name), bytes(_cut(blobs, span))),
+}
