@@ -1,0 +1,1 @@
+"""The `tqlite` command. Nothing here loads torch, except writing a `.pt` file."""

@@ -15,19 +15,24 @@ _MODULES = {
     "data.selection": ("Snapshot"),
     "data.stats": ("LoaderStats"),
     "engine.verification": ("Problem"),
-    "errors": ("AlreadyExistsError ClosedError DamagedError DiskError FieldNotFoundError "
-"FormatError InvalidInputError InvalidTypeError KeyNotFoundError "
-"PickleNotAllowedError ReadOnlyError SnapshotError StoreNotFoundError "
-"TqliteError WaitTimeoutError WriterConflictError"),
-    "functions": ("async_kv_batch_get async_kv_batch_get_by_meta async_kv_batch_put "
-"async_kv_clear async_kv_list async_kv_put get_metrics_endpoint kv_batch_get "
-"kv_batch_get_by_meta kv_batch_put kv_clear kv_list kv_put load_checkpoint "
-"save_checkpoint"),
+    "errors": (
+        "AlreadyExistsError ClosedError DamagedError DiskError FieldNotFoundError "
+        "FormatError InvalidInputError InvalidTypeError KeyNotFoundError "
+        "PickleNotAllowedError ReadOnlyError SnapshotError StoreNotFoundError "
+        "TqliteError WaitTimeoutError WriterConflictError"
+    ),
+    "functions": (
+        "async_kv_batch_get async_kv_batch_get_by_meta async_kv_batch_put "
+        "async_kv_clear async_kv_list async_kv_put get_metrics_endpoint kv_batch_get "
+        "kv_batch_get_by_meta kv_batch_put kv_clear kv_list kv_put load_checkpoint "
+        "save_checkpoint"
+    ),
     "meta": ("KVBatchMeta"),
     "queues.batch_meta": ("BatchMeta"),
     "queues.client": ("TransferQueueClient get_client"),
-    "queues.samplers": ("BaseSampler GRPOGroupNSampler RankAwareSampler SeqlenBalancedSampler "
-"SequentialSampler"),
+    "queues.samplers": (
+        "BaseSampler GRPOGroupNSampler RankAwareSampler SeqlenBalancedSampler SequentialSampler"
+    ),
     "queues.streaming": ("StreamingDataLoader StreamingDataset"),
     "store": ("Store open"),
 }
@@ -35,11 +40,15 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 
 __all__ = sorted(_HOMES)
 
+
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
-        raise AttributeError(f"tqlite has no {name!r}; docs/transferqueue.md lists what it supports")
+        raise AttributeError(
+            f"tqlite has no {name!r}; docs/transferqueue.md lists what it supports"
+        )
     value = globals()[name] = getattr(importlib.import_module(f"tqlite.{_HOMES[name]}"), name)
     return value
+
 
 def __dir__() -> list[str]:
     return __all__

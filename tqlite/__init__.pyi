@@ -7,13 +7,58 @@ from tqlite.data.loader import Loader as Loader
 from tqlite.data.selection import Snapshot as Snapshot
 from tqlite.data.stats import LoaderStats as LoaderStats
 from tqlite.engine.verification import Problem as Problem
-from tqlite.errors import AlreadyExistsError as AlreadyExistsError, ClosedError as ClosedError, DamagedError as DamagedError, DiskError as DiskError, FieldNotFoundError as FieldNotFoundError, FormatError as FormatError, InvalidInputError as InvalidInputError, InvalidTypeError as InvalidTypeError, KeyNotFoundError as KeyNotFoundError, PickleNotAllowedError as PickleNotAllowedError, ReadOnlyError as ReadOnlyError, SnapshotError as SnapshotError, StoreNotFoundError as StoreNotFoundError, TqliteError as TqliteError, WaitTimeoutError as WaitTimeoutError, WriterConflictError as WriterConflictError
-from tqlite.functions import async_kv_batch_get as async_kv_batch_get, async_kv_batch_get_by_meta as async_kv_batch_get_by_meta, async_kv_batch_put as async_kv_batch_put, async_kv_clear as async_kv_clear, async_kv_list as async_kv_list, async_kv_put as async_kv_put, get_metrics_endpoint as get_metrics_endpoint, kv_batch_get as kv_batch_get, kv_batch_get_by_meta as kv_batch_get_by_meta, kv_batch_put as kv_batch_put, kv_clear as kv_clear, kv_list as kv_list, kv_put as kv_put, load_checkpoint as load_checkpoint, save_checkpoint as save_checkpoint
+from tqlite.errors import (
+    AlreadyExistsError as AlreadyExistsError,
+    ClosedError as ClosedError,
+    DamagedError as DamagedError,
+    DiskError as DiskError,
+    FieldNotFoundError as FieldNotFoundError,
+    FormatError as FormatError,
+    InvalidInputError as InvalidInputError,
+    InvalidTypeError as InvalidTypeError,
+    KeyNotFoundError as KeyNotFoundError,
+    PickleNotAllowedError as PickleNotAllowedError,
+    ReadOnlyError as ReadOnlyError,
+    SnapshotError as SnapshotError,
+    StoreNotFoundError as StoreNotFoundError,
+    TqliteError as TqliteError,
+    WaitTimeoutError as WaitTimeoutError,
+    WriterConflictError as WriterConflictError,
+)
+from tqlite.functions import (
+    async_kv_batch_get as async_kv_batch_get,
+    async_kv_batch_get_by_meta as async_kv_batch_get_by_meta,
+    async_kv_batch_put as async_kv_batch_put,
+    async_kv_clear as async_kv_clear,
+    async_kv_list as async_kv_list,
+    async_kv_put as async_kv_put,
+    get_metrics_endpoint as get_metrics_endpoint,
+    kv_batch_get as kv_batch_get,
+    kv_batch_get_by_meta as kv_batch_get_by_meta,
+    kv_batch_put as kv_batch_put,
+    kv_clear as kv_clear,
+    kv_list as kv_list,
+    kv_put as kv_put,
+    load_checkpoint as load_checkpoint,
+    save_checkpoint as save_checkpoint,
+)
 from tqlite.meta import KVBatchMeta as KVBatchMeta
 from tqlite.queues.batch_meta import BatchMeta as BatchMeta
-from tqlite.queues.client import TransferQueueClient as TransferQueueClient, get_client as get_client
-from tqlite.queues.samplers import BaseSampler as BaseSampler, GRPOGroupNSampler as GRPOGroupNSampler, RankAwareSampler as RankAwareSampler, SeqlenBalancedSampler as SeqlenBalancedSampler, SequentialSampler as SequentialSampler
-from tqlite.queues.streaming import StreamingDataLoader as StreamingDataLoader, StreamingDataset as StreamingDataset
+from tqlite.queues.client import (
+    TransferQueueClient as TransferQueueClient,
+    get_client as get_client,
+)
+from tqlite.queues.samplers import (
+    BaseSampler as BaseSampler,
+    GRPOGroupNSampler as GRPOGroupNSampler,
+    RankAwareSampler as RankAwareSampler,
+    SeqlenBalancedSampler as SeqlenBalancedSampler,
+    SequentialSampler as SequentialSampler,
+)
+from tqlite.queues.streaming import (
+    StreamingDataLoader as StreamingDataLoader,
+    StreamingDataset as StreamingDataset,
+)
 from tqlite.store import Store as Store, open as open
 
 __version__: str

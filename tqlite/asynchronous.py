@@ -16,7 +16,9 @@ T = TypeVar("T")
 _PUTS_A_COMMIT = 512
 
 _Waiting = list[tuple[Handle, Callable[[], Put], "asyncio.Future[Stored]"]]
-_waiting: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting]" = weakref.WeakKeyDictionary()
+_waiting: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting]" = (
+    weakref.WeakKeyDictionary()
+)
 _running: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
 
 
@@ -55,11 +57,16 @@ async def _drain(loop: asyncio.AbstractEventLoop) -> None:
     try:
         while waiting:
             handle = waiting[0][0]
-            count = next((at for at, entry in enumerate(waiting[:_PUTS_A_COMMIT]) if entry[0] is not handle), _PUTS_A_COMMIT)
+            count = next(
+                (at for at, entry in enumerate(waiting[:_PUTS_A_COMMIT]) if entry[0] is not handle),
+                _PUTS_A_COMMIT,
+            )
             batch = [entry for entry in waiting[:count] if not entry[2].done()]
             del waiting[:count]
             try:
-                outcomes = await loop.run_in_executor(None, handle.put_many, [entry[1] for entry in batch])
+                outcomes = await loop.run_in_executor(
+                    None, handle.put_many, [entry[1] for entry in batch]
+                )
             except Exception as error:  # Such as a closed store: it is every caller's error.
                 outcomes = [error] * len(batch)
             for (_, _, done), outcome in zip(batch, outcomes, strict=True):

@@ -50,14 +50,18 @@ def _inherited() -> tuple[str | None, dict[str, Any]]:
     return path, options if path and options.pop("path", None) == path else {}
 
 
-def init(conf: Mapping[str, Any] | None = None, *, path: StorePath | None = None, **options: Any) -> Any:
+def init(
+    conf: Mapping[str, Any] | None = None, *, path: StorePath | None = None, **options: Any
+) -> Any:
     """Open the store behind the module-level functions, and return `conf`.
 
     The path is `path`, else `conf["path"]`, else `$TQLITE_PATH`, else a new directory under
     `./tqlite-runs/`. `options` are those of `tqlite.open`. Child processes attach to the same store.
     """
     if conf is not None and not isinstance(conf, Mapping):
-        raise InvalidTypeError(f"conf must be a mapping, not {brief(conf)}; to give a path, use init(path=...)")
+        raise InvalidTypeError(
+            f"conf must be a mapping, not {brief(conf)}; to give a path, use init(path=...)"
+        )
     if unknown := sorted(options.keys() - {*vars(Options()), *_REMEMBERED}):
         raise InvalidTypeError(f"init got unknown options: {listed(unknown)}")
     wanted = settings.from_conf(conf)
@@ -79,7 +83,9 @@ def _keep(path: StorePath | None, options: dict[str, Any]) -> bool:
             "call tqlite.close() first, or use tqlite.open for a second store"
         )
     handle = _store._handle
-    if changed := [name for name, value in vars(handle.options).items() if options.get(name, value) != value]:
+    if changed := [
+        name for name, value in vars(handle.options).items() if options.get(name, value) != value
+    ]:
         raise InvalidInputError(
             f"the store at {_store.path!r} is already open with another value of {listed(changed)}; "
             "call tqlite.close() first"
@@ -98,7 +104,9 @@ def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> b
     if path is None:
         path = inherited or _new_directory()
     create = create and not joining
-    level = logging.WARNING if create else logging.DEBUG  # TransferQueue programs expect to start empty.
+    level = (
+        logging.WARNING if create else logging.DEBUG
+    )  # TransferQueue programs expect to start empty.
     _store = stores.opened(path, chosen, compression, keep_cleared, create=create, level=level)
     handle = _store._handle
     variables = _handed_down()["tqlite"] = environment(handle.path, chosen)
@@ -158,7 +166,9 @@ def current_store() -> Store:
     with _lock:
         if _store is None:
             if _inherited()[0] is None:
-                raise ClosedError(f"no store is open; call tqlite.init() first, or set {PATH_VARIABLE}")
+                raise ClosedError(
+                    f"no store is open; call tqlite.init() first, or set {PATH_VARIABLE}"
+                )
             _open(None, {}, create=False)
         assert _store is not None
         return _store

@@ -55,7 +55,10 @@ async_kv_clear = _async(Store.async_kv_clear)
 
 
 def save_checkpoint(
-    checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None, *, include_storage: bool = True
+    checkpoint_dir: StorePath,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    include_storage: bool = True,
 ) -> None:
     """As `Store.save_checkpoint`. Values are saved whatever `include_storage` says."""
     current_store().save_checkpoint(checkpoint_dir, metadata)

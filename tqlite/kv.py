@@ -31,7 +31,14 @@ Parser = Callable[[Any], Any] | None
 
 
 def prepare(
-    handle: Handle, keys: Any, partition: str, fields: Any, given_tags: Any, parser: Parser, *, single: bool = False
+    handle: Handle,
+    keys: Any,
+    partition: str,
+    fields: Any,
+    given_tags: Any,
+    parser: Parser,
+    *,
+    single: bool = False,
 ) -> Put:
     """Check a put. With `single`, `fields` are one sample's, with no batch dimension."""
     if fields is None and given_tags is None:
@@ -47,7 +54,9 @@ def prepare(
 
             columns = parse(columns, count, parser)
         if not columns and given_tags is None:
-            raise InvalidInputError("a put needs at least one of fields and tags, and fields is empty")
+            raise InvalidInputError(
+                "a put needs at least one of fields and tags, and fields is empty"
+            )
         put.blocks = encode.blocks(columns, allow_pickle=handle.options.allow_pickle)
     return put
 
@@ -72,20 +81,26 @@ class Plan(NamedTuple):
 def keys_not_found(partition: str, keys: Sequence[str], found: Sequence[str]) -> KeyNotFoundError:
     present = set(found)
     missing = [key for key in dict.fromkeys(keys) if key not in present]
-    return KeyNotFoundError(f"keys {listed(missing)} were not found in partition {brief(partition)}")
+    return KeyNotFoundError(
+        f"keys {listed(missing)} were not found in partition {brief(partition)}"
+    )
 
 
 def _plan(db: Database, partition: str, keys: list[str]) -> Plan:
     found = queries.partition(db, partition)
     if found is None:
-        raise KeyNotFoundError(f"keys {listed(keys)} were not found: there is no partition {brief(partition)}")
+        raise KeyNotFoundError(
+            f"keys {listed(keys)} were not found: there is no partition {brief(partition)}"
+        )
     rows = queries.extents_by_keys(db, found.id, keys)
     if len(rows.extents) != len(keys):
         raise keys_not_found(partition, keys, queries.by_keys(db, found.id, keys).keys)
     return Plan(rows._replace(keys=keys), partition, found.shapes)
 
 
-def get(handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad_value: Any) -> "TensorDict":
+def get(
+    handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad_value: Any
+) -> "TensorDict":
     partition, keys = names.check_name(partition, "partition"), names.check_names(keys, "key")
     if not keys:
         raise InvalidInputError("a get needs at least one key, and the list is empty")
@@ -94,7 +109,11 @@ def get(handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad
 
 
 def read(
-    handle: Handle, plan: Callable[[], Plan], asked: list[Path] | None, layout: str = "jagged", pad_value: Any = 0
+    handle: Handle,
+    plan: Callable[[], Plan],
+    asked: list[Path] | None,
+    layout: str = "jagged",
+    pad_value: Any = 0,
 ) -> "TensorDict":
     from tqlite.columns import decode, fetch
 
@@ -107,21 +126,31 @@ def read(
         common = table.common_paths()
         paths = common if asked is None else selected(common, asked)
         if not paths:
-            wanted = "no field is" if asked is None else f"fields {listed([shown(p) for p in asked])} were not found"
+            wanted = (
+                "no field is"
+                if asked is None
+                else f"fields {listed([shown(p) for p in asked])} were not found"
+            )
             raise FieldNotFoundError(
                 f"{wanted} in all of keys {listed(rows.keys, 3)} of partition {brief(partition)}; "
                 f"the fields that they all have are: {listed([shown(path) for path in common], 30)}"
             )
-        reader = ValueReader(engine.core.reader, partition, rows.keys.__getitem__, verify=options.verify)
+        reader = ValueReader(
+            engine.core.reader, partition, rows.keys.__getitem__, verify=options.verify
+        )
         try:
-            return fetch.batch(reader, table, paths, shapes, layout, pad_value, options.allow_pickle)
+            return fetch.batch(
+                reader, table, paths, shapes, layout, pad_value, options.allow_pickle
+            )
         except SegmentMissingError:
             if rows.extents == failed:  # The catalog still names it, so it was not reclaimed.
                 raise
             failed = rows.extents
 
 
-def listing(handle: Handle, partition: str | None, where: Test | None) -> dict[str, dict[str, tags.Tag]]:
+def listing(
+    handle: Handle, partition: str | None, where: Test | None
+) -> dict[str, dict[str, tags.Tag]]:
     def query(db: Database) -> list[tuple[str, Sequence[str], Sequence[str]]]:
         found = queries.partitions(db) if partition is None else [queries.partition(db, partition)]
         return [(p.name, *queries.keys_and_tags(db, p.id)) for p in found if p and p.listed]
@@ -138,10 +167,14 @@ def _matching(keys: Sequence[str], texts: Sequence[str], where: Test | None) -> 
 
 def layouts_with(db: Database, part: int, paths: Sequence[Path]) -> list[queries.Usage]:
     """The live samples that have all these fields, by layout."""
-    return [u for u in queries.usage(db, part) if u.samples and not u.cleared and u.layout.has(paths)]
+    return [
+        u for u in queries.usage(db, part) if u.samples and not u.cleared and u.layout.has(paths)
+    ]
 
 
-def ready_keys(handle: Handle, partition: str, paths: list[Path], where: Test | None, count: int) -> list[str] | None:
+def ready_keys(
+    handle: Handle, partition: str, paths: list[Path], where: Test | None, count: int
+) -> list[str] | None:
     """The keys that have the fields and match, if there are at least `count`."""
 
     def query(db: Database) -> tuple[Sequence[str], Sequence[str]]:

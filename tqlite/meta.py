@@ -33,10 +33,14 @@ class KVBatchMeta:
         self.extra_info = copy.deepcopy(self.extra_info)
 
     @classmethod
-    def of_put(cls, keys: list[str], tags: list[dict[str, Any]], partition: str, fields: list[str]) -> "KVBatchMeta":
+    def of_put(
+        cls, keys: list[str], tags: list[dict[str, Any]], partition: str, fields: list[str]
+    ) -> "KVBatchMeta":
         """From lists that are checked already, and that nobody else holds."""
         meta = object.__new__(cls)
-        vars(meta).update(keys=keys, tags=tags, partition_id=partition, fields=fields, extra_info={})
+        vars(meta).update(
+            keys=keys, tags=tags, partition_id=partition, fields=fields, extra_info={}
+        )
         return meta
 
     @property
@@ -78,7 +82,9 @@ class KVBatchMeta:
         first = parts[0]
         for part in parts:
             if part.fields is not None and set(part.fields) != set(first.fields or ()):
-                raise InvalidInputError(f"Field names do not match: {first.fields} and {part.fields}")
+                raise InvalidInputError(
+                    f"Field names do not match: {first.fields} and {part.fields}"
+                )
             if part.partition_id != first.partition_id:
                 raise InvalidInputError(
                     f"Partitions do not match: {first.partition_id!r} and {part.partition_id!r}"
@@ -97,7 +103,9 @@ def copied_tags(tags: Iterable[Any]) -> list[dict[str, Any]]:
     """Deep copies, which flat tags get much sooner than `deepcopy` gives them."""
     plain = {str, int, float, bool, type(None)}
     return [
-        dict(tag) if type(tag) is dict and plain.issuperset(map(type, tag.values())) else copy.deepcopy(tag)
+        dict(tag)
+        if type(tag) is dict and plain.issuperset(map(type, tag.values()))
+        else copy.deepcopy(tag)
         for tag in tags
     ]
 
@@ -116,7 +124,9 @@ def even_parts(size: int, count: int) -> list[range]:
     if count < 1:
         raise InvalidInputError(f"the number of chunks must be at least 1, not {count}")
     each, extra = divmod(size, count)
-    return [range(n * each + min(n, extra), (n + 1) * each + min(n + 1, extra)) for n in range(count)]
+    return [
+        range(n * each + min(n, extra), (n + 1) * each + min(n + 1, extra)) for n in range(count)
+    ]
 
 
 def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -125,7 +135,9 @@ def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for info in infos:
         for name, value in info.items():
             if not _same(merged.setdefault(name, value), value):
-                raise InvalidInputError(f"extra_info {name!r} has conflicting values in the batches")
+                raise InvalidInputError(
+                    f"extra_info {name!r} has conflicting values in the batches"
+                )
     return merged
 
 

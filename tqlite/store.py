@@ -11,6 +11,7 @@ from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
 from tqlite.engine import checkpoints, maintenance, summary, verification, waiting
 from tqlite.engine.handle import Compression, Handle, Options, compression_setting
+from tqlite.engine.staging import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, listed
 from tqlite.meta import KVBatchMeta
 from tqlite.values import names
@@ -54,7 +55,15 @@ def open(
     return opened(path, options, compression, keep_cleared, create=True)
 
 
-def opened(path: StorePath, options: Options, compression: Compression, keep_cleared: bool | None, *, create: bool, level: int = logging.INFO) -> "Store":
+def opened(
+    path: StorePath,
+    options: Options,
+    compression: Compression,
+    keep_cleared: bool | None,
+    *,
+    create: bool,
+    level: int = logging.INFO,
+) -> "Store":
     setting = compression_setting(compression)
     handle = Handle(path, options, create=create)
     try:
@@ -107,7 +116,9 @@ class Store:
         """Make every put so far survive a power cut, and publish it to other hosts."""
         self._handle.flush()
 
-    def _single(self, key: str, partition_id: str, fields: Any, tag: Any, data_parser: kv.Parser) -> kv.Put:
+    def _single(
+        self, key: str, partition_id: str, fields: Any, tag: Any, data_parser: kv.Parser
+    ) -> Put:
         keys, tags = [names.check_name(key, "key")], None if tag is None else [tag]
         return kv.prepare(self._handle, keys, partition_id, fields, tags, data_parser, single=True)
 
@@ -136,7 +147,9 @@ class Store:
     ) -> KVBatchMeta:
         """As `kv_put`, without blocking the event loop. Concurrent puts share their syncs."""
         prepare = functools.partial(self._single, key, partition_id, fields, tag, data_parser)
-        return kv.meta_of(partition_id, await asynchronous.put(self._handle, prepare, small=not data_parser))
+        return kv.meta_of(
+            partition_id, await asynchronous.put(self._handle, prepare, small=not data_parser)
+        )
 
     def kv_batch_put(
         self,
@@ -162,7 +175,9 @@ class Store:
         data_parser: kv.Parser = None,
     ) -> KVBatchMeta:
         """As `kv_batch_put`, without blocking the event loop. Concurrent puts share their syncs."""
-        prepare = functools.partial(kv.prepare, self._handle, keys, partition_id, fields, tags, data_parser)
+        prepare = functools.partial(
+            kv.prepare, self._handle, keys, partition_id, fields, tags, data_parser
+        )
         small = not data_parser and isinstance(keys, list) and len(keys) <= _SMALL_PUT
         return kv.meta_of(partition_id, await asynchronous.put(self._handle, prepare, small=small))
 
@@ -195,14 +210,20 @@ class Store:
         fields: Any = meta.fields
         if select_fields is not None:
             fields = names.field_paths(select_fields)
-            if outside := [names.shown(path) for path in fields if path[0] not in (meta.fields or ())]:
+            if outside := [
+                names.shown(path) for path in fields if path[0] not in (meta.fields or ())
+            ]:
                 raise FieldNotFoundError(
                     f"select_fields {listed(outside)} were not found in the meta, whose fields are "
                     f"{listed(meta.fields or (), 30)}"
                 )
-        return self.kv_batch_get(meta.keys, meta.partition_id, fields, layout=layout, pad_value=pad_value)
+        return self.kv_batch_get(
+            meta.keys, meta.partition_id, fields, layout=layout, pad_value=pad_value
+        )
 
-    def kv_list(self, partition_id: str | None = None, *, where: Where = None) -> dict[str, dict[str, Any]]:
+    def kv_list(
+        self, partition_id: str | None = None, *, where: Where = None
+    ) -> dict[str, dict[str, Any]]:
         """`{partition: {key: tag}}`, as of one moment, with keys in first-put order."""
         return kv.listing(self._handle, partition_id, compile_where(where))
 
@@ -247,13 +268,17 @@ class Store:
         partition, test = names.check_name(partition_id, "partition"), compile_where(where)
         paths = [] if fields is None else names.field_paths(fields)
         look = functools.partial(kv.ready_keys, self._handle, partition, paths, test, count)
-        return waiting.until(self._handle, look, timeout, f"{count} samples in partition {partition!r}")
+        return waiting.until(
+            self._handle, look, timeout, f"{count} samples in partition {partition!r}"
+        )
 
     def info(self) -> dict[str, Any]:
         """Counts, sizes, settings, views, buffers and the writer, as JSON values."""
         return summary.info(self._handle)
 
-    def verify(self, *, progress: verification.Progress | None = None) -> list[verification.Problem]:
+    def verify(
+        self, *, progress: verification.Progress | None = None
+    ) -> list[verification.Problem]:
         """Check the catalog and every value's checksum. The list is empty when all is sound."""
         return list(verification.verify(self._handle.core, progress))
 
@@ -271,7 +296,9 @@ class Store:
         those that `drop_cleared` (a filter, or True) matches and the oldest beyond `max_cleared_bytes`.
         """
         if max_cleared_bytes is not None and max_cleared_bytes < 0:
-            raise InvalidInputError(f"max_cleared_bytes must not be negative, not {max_cleared_bytes}")
+            raise InvalidInputError(
+                f"max_cleared_bytes must not be negative, not {max_cleared_bytes}"
+            )
         before = self._handle.read(queries.segment_totals)[1]
         if drop_cleared is not False and drop_cleared is not None:
             test = None if drop_cleared is True else compile_where(drop_cleared)
@@ -281,7 +308,9 @@ class Store:
         maintenance.compact(self._handle, compress=compress, progress=progress)
         return max(0, before - self._handle.read(queries.segment_totals)[1])
 
-    def save_checkpoint(self, checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None) -> None:
+    def save_checkpoint(
+        self, checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None
+    ) -> None:
         """Save the state as of one moment, as a store of its own. An older checkpoint there is replaced."""
         checkpoints.save(self._handle, checkpoint_dir, metadata)
 
@@ -294,7 +323,11 @@ class Store:
         self._handle.take_over()
 
     def from_schema(
-        self, partition_id: str, schema: Mapping[Any, Any] | None = None, *, batch_size: int | Sequence[int]
+        self,
+        partition_id: str,
+        schema: Mapping[Any, Any] | None = None,
+        *,
+        batch_size: int | Sequence[int],
     ) -> "Buffer":
         """Allocate a zero-filled buffer on disk, whose rows `commit` turns into samples.
 
@@ -355,7 +388,9 @@ class Store:
         with group.sharing_failure():
             return dataset.Dataset.build(
                 self._handle,
-                views.Query.checked(self._handle, partition, view, fields, tags, keys, where, missing, cleared),
+                views.Query.checked(
+                    self._handle, partition, view, fields, tags, keys, where, missing, cleared
+                ),
                 batching.Style(layout, pad_value, with_keys, with_lengths),
                 order.Sharding(group.world_size, batch_size, max_tokens, tail),
                 order.Shuffle(bool(shuffle), seed),

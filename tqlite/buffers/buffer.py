@@ -39,10 +39,17 @@ class Buffer:
         self._pid = os.getpid()
 
     @classmethod
-    def allocate(cls, handle: Handle, partition: str, given: Mapping[Any, Any] | None, batch_size: Any) -> "Buffer":
-        partition, sizes = names.check_name(partition, "partition"), schema.dimensions(batch_size, "batch_size")
+    def allocate(
+        cls, handle: Handle, partition: str, given: Mapping[Any, Any] | None, batch_size: Any
+    ) -> "Buffer":
+        partition, sizes = (
+            names.check_name(partition, "partition"),
+            schema.dimensions(batch_size, "batch_size"),
+        )
         if not sizes or not 0 < math.prod(sizes) <= MAX_ROWS:
-            raise InvalidInputError(f"batch_size must count from 1 to {MAX_ROWS} rows, and {brief(batch_size)} does not")
+            raise InvalidInputError(
+                f"batch_size must count from 1 to {MAX_ROWS} rows, and {brief(batch_size)} does not"
+            )
         fields = [] if given is None else schema.parse(given)
         core = handle.writer.core
         core.attach()
@@ -53,7 +60,9 @@ class Buffer:
                     f"store.buffer({brief(partition)}), or delete() it first"
                 )
             buffer_files.remove_unrecorded(core)
-            with buffer_files.new_folder(core.path, buffer_files.Record("", sizes, bool(fields), ())) as empty:
+            with buffer_files.new_folder(
+                core.path, buffer_files.Record("", sizes, bool(fields), ())
+            ) as empty:
                 record = buffer_files.add_fields(core, partition, empty, fields)
         return cls(Fields(handle, partition, record))
 
@@ -63,7 +72,9 @@ class Buffer:
             handle.writer.core.attach()  # On a shared disk, only the writing host may change it.
         records = handle.read(buffer_files.records)
         if partition not in records:
-            raise KeyNotFoundError(f"buffer {brief(partition)} was not found; there are: {listed(list(records))}")
+            raise KeyNotFoundError(
+                f"buffer {brief(partition)} was not found; there are: {listed(list(records))}"
+            )
         return cls(Fields(handle, partition, records[partition]))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,7 +148,10 @@ class Buffer:
             files.sync_path(record.file(self._fields.handle.path, index))
 
     def commit(
-        self, rows: Any = None, keys: Sequence[str] | None = None, tags: Sequence[Mapping[str, Any]] | None = None
+        self,
+        rows: Any = None,
+        keys: Sequence[str] | None = None,
+        tags: Sequence[Mapping[str, Any]] | None = None,
     ) -> KVBatchMeta:
         """Put rows as samples, atomically: by default those assigned through this handle since its
         last commit, in ascending order, under the keys `str(row)`."""

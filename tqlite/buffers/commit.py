@@ -15,8 +15,7 @@ from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import InvalidInputError
 from tqlite.meta import KVBatchMeta
-from tqlite.values import names
-from tqlite.values import tags as tag_codec
+from tqlite.values import names, tags as tag_codec
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
 
 _ROWS_A_PUT = 1 << 14
@@ -25,16 +24,22 @@ _ROWS_A_PUT = 1 << 14
 def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
     record = fields.refresh()
     if not record.fields:
-        raise InvalidInputError("there is nothing to commit: no field of this buffer has been written")
+        raise InvalidInputError(
+            "there is nothing to commit: no field of this buffer has been written"
+        )
     if keys is None:
         if (np.diff(rows) <= 0).any() and len(np.unique(rows)) < len(rows):
-            raise InvalidInputError("rows holds duplicates, which would make duplicate keys; give keys=")
+            raise InvalidInputError(
+                "rows holds duplicates, which would make duplicate keys; give keys="
+            )
     else:
         keys = names.check_names(keys, "key")
         names.check_distinct(keys, "key")
     for what, given in (("keys", keys), ("tags", tags)):
         if given is not None and (not isinstance(given, Sequence) or len(given) != len(rows)):
-            raise InvalidInputError(f"{what} must be a list whose length matches the {len(rows)} rows to commit")
+            raise InvalidInputError(
+                f"{what} must be a list whose length matches the {len(rows)} rows to commit"
+            )
 
     def put(start: int) -> Put:
         part = slice(start, start + _ROWS_A_PUT)
@@ -58,9 +63,15 @@ def _blocks(fields: Fields, rows: Ints) -> Iterator[Block]:
         for start in range(0, len(rows), step):
             part = rows[start : start + step]
             # Mapped anew for each block, so that pages do not pile up in this process's memory.
-            whole = Mapping(record.file(fields.handle.path, index), total).array() if size else np.zeros(0, np.uint8)
+            whole = (
+                Mapping(record.file(fields.handle.path, index), total).array()
+                if size
+                else np.zeros(0, np.uint8)
+            )
             table = whole.reshape(record.batch_size[0], size)
-            data = table[part[0] : part[-1] + 1] if (np.diff(part) == 1).all() else table.take(part, 0)
+            data = (
+                table[part[0] : part[-1] + 1] if (np.diff(part) == 1).all() else table.take(part, 0)
+            )
             described = (field.path, field.dtype, field.itemsize, len(shape))
             yield equal_block(described, range(start, start + len(part)), shape, data.ravel())
 

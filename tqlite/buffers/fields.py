@@ -16,7 +16,15 @@ from tqlite.disk.memory import Mapping
 from tqlite.engine import buffer_files
 from tqlite.engine.buffer_files import BufferField, Record
 from tqlite.engine.handle import Handle
-from tqlite.errors import ClosedError, DamagedError, FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.errors import (
+    ClosedError,
+    DamagedError,
+    FieldNotFoundError,
+    InvalidInputError,
+    InvalidTypeError,
+    brief,
+    listed,
+)
 from tqlite.values.names import Path, nest, shown
 
 _THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
@@ -87,11 +95,17 @@ class Fields:
         shape, size = record.batch_size + field.shape, record.size(field)
         readonly = self.handle.options.readonly
         # A private mapping, because a write to a read-only one is a segmentation fault.
-        mapping = Mapping(path, size, mmap.ACCESS_COPY if readonly else mmap.ACCESS_WRITE) if size else None
+        mapping = (
+            Mapping(path, size, mmap.ACCESS_COPY if readonly else mmap.ACCESS_WRITE)
+            if size
+            else None
+        )
         array = np.ndarray(shape, carrier, mapping.array() if mapping else None)
         if readonly or not size:
             return Slot(field, tensors.from_array(array, field.dtype), array, dtype)
-        return Slot(field, MemoryMappedTensor.from_filename(path, dtype, torch.Size(shape)), array, dtype)
+        return Slot(
+            field, MemoryMappedTensor.from_filename(path, dtype, torch.Size(shape)), array, dtype
+        )
 
     def read(self, index: Any) -> TensorDict:
         """Rows by an int or a slice, as views; or by a list of rows, as copies."""
@@ -100,15 +114,22 @@ class Fields:
             found = {path: self._take(slot, index) for path, slot in self.slots.items()}
         else:
             batch, index = self._ones[index].shape, (index, ...)
-            found = {path: tensors.from_array(slot.array[index], slot.field.dtype) for path, slot in self.slots.items()}
+            found = {
+                path: tensors.from_array(slot.array[index], slot.field.dtype)
+                for path, slot in self.slots.items()
+            }
         return shortcuts.tensordict(nest(found), torch.Size(batch))
 
     def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
         array = slot.array
-        if len(rows) * array.strides[0] < _THREADED_TAKE or array.dtype.kind == "u" and array.itemsize > 1:
+        if len(rows) * array.strides[0] < _THREADED_TAKE or (
+            array.dtype.kind == "u" and array.itemsize > 1
+        ):
             return tensors.from_array(array.take(rows, 0), slot.field.dtype)
         taken = np.empty((len(rows), *array.shape[1:]), array.dtype)  # NumPy asks for huge pages.
-        torch.index_select(torch.from_numpy(array), 0, torch.from_numpy(rows), out=torch.from_numpy(taken))
+        torch.index_select(
+            torch.from_numpy(array), 0, torch.from_numpy(rows), out=torch.from_numpy(taken)
+        )
         return tensors.from_array(taken, slot.field.dtype)
 
     def write(self, index: Any, values: Any) -> None:
@@ -132,24 +153,42 @@ class Fields:
         for target, array in ready if values is None else self._converted(values, batch):
             target[index] = array
 
-    def _converted(self, values: Any, batch: tuple[int, ...]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    def _converted(
+        self, values: Any, batch: tuple[int, ...]
+    ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         given = dict(schema.leaves(values))
         # A TensorDict says how many of its dimensions are rows; a dict has those of the index.
         own = tuple(getattr(values, "batch_size", batch)) if not isinstance(values, dict) else batch
         if given.keys() - self.slots.keys():
             self.refresh()
-        fresh = {path: schema.as_tensor(path, value, None) for path, value in given.items() if path not in self.slots}
-        arrays = {path: self._fitted(path, value, batch) for path, value in given.items() if path not in fresh}
+        fresh = {
+            path: schema.as_tensor(path, value, None)
+            for path, value in given.items()
+            if path not in self.slots
+        }
+        arrays = {
+            path: self._fitted(path, value, batch)
+            for path, value in given.items()
+            if path not in fresh
+        }
         if fresh:
             self._allocate([_inferred(path, tensor, batch, own) for path, tensor in fresh.items()])
             arrays |= {path: self._fitted(path, given[path], batch) for path in fresh}
-        return [(self.slots[path].array, array) for path, array in arrays.items() if given[path] is not self.slots[path].tensor or batch != self.record.batch_size]
+        return [
+            (self.slots[path].array, array)
+            for path, array in arrays.items()
+            if given[path] is not self.slots[path].tensor or batch != self.record.batch_size
+        ]
 
     def _fitted(self, path: Path, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
         slot = self.slots[path]
         array = tensors.as_array(schema.as_tensor(path, value, slot.dtype))
-        if all(array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)):
-            raise _wrong_shape(path, array.shape, f"these rows have shape {list(batch + slot.field.shape)}")
+        if all(
+            array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)
+        ):
+            raise _wrong_shape(
+                path, array.shape, f"these rows have shape {list(batch + slot.field.shape)}"
+            )
         return array
 
     def _allocate(self, fields: Sequence[BufferField]) -> None:
@@ -167,11 +206,15 @@ class Fields:
                 self.refresh()
 
 
-def _inferred(path: Path, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]) -> BufferField:
+def _inferred(
+    path: Path, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]
+) -> BufferField:
     shape = tuple(tensor.shape)
     rows = batch if shape[: len(batch)] == batch else own
     if shape[: len(rows)] != rows or batch[len(batch) - len(rows) :] != rows:
-        raise _wrong_shape(path, shape, f"its shape must start with {list(batch)}, as these rows do")
+        raise _wrong_shape(
+            path, shape, f"its shape must start with {list(batch)}, as these rows do"
+        )
     return schema.field(path, shape[len(rows) :], tensor.dtype)
 
 
@@ -185,11 +228,23 @@ def numpy_index(index: Any, dimensions: int) -> Any:
         return index
     if isinstance(index, tuple):
         parts = [numpy_index(part, dimensions) for part in index]
-        used = sum(part.ndim if getattr(part, "dtype", None) == bool else part is not None for part in parts if part is not ...)
-        return tuple(p for part in parts for p in ([slice(None)] * (dimensions - used) if part is ... else [part]))
+        used = sum(
+            part.ndim
+            if isinstance(part, np.ndarray) and part.dtype.kind == "b"
+            else part is not None
+            for part in parts
+            if part is not ...
+        )
+        return tuple(
+            p
+            for part in parts
+            for p in ([slice(None)] * (dimensions - used) if part is ... else [part])
+        )
     if index is ... or index is None:
         return index
     array = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
     if array.size and array.dtype.kind not in "iub":
-        raise InvalidTypeError(f"rows are chosen by an int, a slice, or a list or tensor of them, not {brief(index)}")
+        raise InvalidTypeError(
+            f"rows are chosen by an int, a slice, or a list or tensor of them, not {brief(index)}"
+        )
     return array if array.dtype == bool else array.astype(np.int64) if array.ndim else int(array)

@@ -1,5 +1,6 @@
 """A buffer's schema, and checking the values that are written against it."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,9 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
     except TypeError:
         raise InvalidTypeError(f"{what} must be a list of integers, not {brief(given)}") from None
     if any(size < 0 for size in sizes) or len(sizes) > 32:
-        raise InvalidInputError(f"{what} must be at most 32 sizes, none negative, not {brief(given)}")
+        raise InvalidInputError(
+            f"{what} must be at most 32 sizes, none negative, not {brief(given)}"
+        )
     return sizes
 
 
@@ -44,18 +47,26 @@ def is_tree(value: Any) -> bool:
 
 def field(path: Path, shape: Sequence[int], dtype: Any) -> BufferField:
     if not isinstance(dtype, torch.dtype) or tensors.dtype_name(dtype).startswith("q"):
-        raise InvalidTypeError(f"field {shown(path)!r} needs a torch dtype, such as torch.float32, not {brief(dtype)}")
+        raise InvalidTypeError(
+            f"field {shown(path)!r} needs a torch dtype, such as torch.float32, not {brief(dtype)}"
+        )
     return BufferField(path, tensors.dtype_name(dtype), dtype.itemsize, tuple(shape))
 
 
 def parse(schema: Any) -> list[BufferField]:
     if not isinstance(schema, Mapping):
-        raise InvalidTypeError(f"a schema maps names to (element shape, dtype), and this is {brief(schema)}")
+        raise InvalidTypeError(
+            f"a schema maps names to (element shape, dtype), and this is {brief(schema)}"
+        )
     fields = []
     for path, entry in leaves(schema):
         if not isinstance(entry, tuple | list) or len(entry) != 2:
-            raise InvalidTypeError(f"field {shown(path)!r} must be (element shape, dtype), not {brief(entry)}")
-        fields.append(field(path, dimensions(entry[0], f"the shape of field {shown(path)!r}"), entry[1]))
+            raise InvalidTypeError(
+                f"field {shown(path)!r} must be (element shape, dtype), not {brief(entry)}"
+            )
+        fields.append(
+            field(path, dimensions(entry[0], f"the shape of field {shown(path)!r}"), entry[1])
+        )
     check_names([entry.path for entry in fields])
     return fields
 
@@ -64,9 +75,11 @@ def check_names(paths: Sequence[Path]) -> None:
     if len(paths) > MAX_FIELDS:
         raise InvalidInputError(f"a buffer has at most {MAX_FIELDS} fields, not {len(paths)}")
     ordered = sorted(paths)
-    for path, following in zip(ordered, ordered[1:], strict=False):
+    for path, following in itertools.pairwise(ordered):
         if following[: len(path)] == path:
-            raise InvalidInputError(f"field {shown(path)!r} is named twice, or is both a tensor and a group of fields")
+            raise InvalidInputError(
+                f"field {shown(path)!r} is named twice, or is both a tensor and a group of fields"
+            )
 
 
 def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
@@ -77,9 +90,15 @@ def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor
     except ValueError:
         tensor = None
     if tensor is None or tensor.is_nested:
-        raise InvalidTypeError(f"field {shown(path)!r} needs a dense tensor, an array or numbers, not {brief(value)}")
+        raise InvalidTypeError(
+            f"field {shown(path)!r} needs a dense tensor, an array or numbers, not {brief(value)}"
+        )
     if dtype is None:
-        return tensor.to(torch.get_default_dtype()) if untyped and tensor.is_floating_point() else tensor
+        return (
+            tensor.to(torch.get_default_dtype())
+            if untyped and tensor.is_floating_point()
+            else tensor
+        )
     if tensor.dtype == dtype:
         return tensor
     if not tensor.is_complex() or dtype.is_complex:
@@ -101,5 +120,9 @@ def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> b
             return False
         have, want = torch.finfo(tensor.dtype), torch.finfo(converted.dtype)
         return want.eps <= have.eps and want.max >= have.max
-    same_sign = converted.is_complex() or bool(((converted.double() < 0) == (tensor.double() < 0)).all())
-    return same_sign and torch.equal((converted.real if converted.is_complex() else converted).to(tensor.dtype), tensor)
+    same_sign = converted.is_complex() or bool(
+        ((converted.double() < 0) == (tensor.double() < 0)).all()
+    )
+    return same_sign and torch.equal(
+        (converted.real if converted.is_complex() else converted).to(tensor.dtype), tensor
+    )

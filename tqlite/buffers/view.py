@@ -15,7 +15,9 @@ from tqlite.errors import ClosedError
 
 
 def is_name(index: Any) -> bool:
-    return isinstance(index, str) or (isinstance(index, tuple) and bool(index) and isinstance(index[0], str))
+    return isinstance(index, str) or (
+        isinstance(index, tuple) and bool(index) and isinstance(index[0], str)
+    )
 
 
 def reopened(handle: Handle, partition: str, id: str) -> Fields:
@@ -47,7 +49,9 @@ class BufferTensorDict(TensorDict):
 
     def follow(self) -> None:
         assert self._fields is not None
-        shortcuts.hold_mapped(self, {path: slot.tensor for path, slot in self._fields.slots.items()})
+        shortcuts.hold_mapped(
+            self, {path: slot.tensor for path, slot in self._fields.slots.items()}
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fields = self._fields
@@ -72,18 +76,30 @@ class BufferTensorDict(TensorDict):
         return True
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if not (self._landed(slice(None), {index: value}) if is_name(index) else self._landed(index, value)):
+        if not (
+            self._landed(slice(None), {index: value})
+            if is_name(index)
+            else self._landed(index, value)
+        ):
             super().__setitem__(index, value)
 
     def set(self, key: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
-        return self if self._landed(slice(None), {key: item}) else super().set(key, item, *args, **kwargs)
+        return (
+            self
+            if self._landed(slice(None), {key: item})
+            else super().set(key, item, *args, **kwargs)
+        )
 
     def set_(self, key: Any, item: Any, **kwargs: Any) -> Any:
         return self if self._landed(slice(None), {key: item}) else super().set_(key, item, **kwargs)
 
     def set_at_(self, key: Any, value: Any, index: Any, **kwargs: Any) -> Any:
         new = self._fields is not None and self.get(key, None) is None
-        return self if new and self._landed(index, {key: value}) else super().set_at_(key, value, index, **kwargs)
+        return (
+            self
+            if new and self._landed(index, {key: value})
+            else super().set_at_(key, value, index, **kwargs)
+        )
 
     def update(self, input_dict_or_td: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("keys_to_update") and self._landed(slice(None), input_dict_or_td):

@@ -1,7 +1,7 @@
 """Changing the catalog: the steps of one write transaction."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -78,7 +78,9 @@ class Changes:
         found = queries.partition(self.db, name)
         if found is None:
             sql = "INSERT INTO partitions VALUES (NULL, ?, ?, 0, '[]')"
-            found = Partition(self.db.execute(sql, (name, listed)).lastrowid or 0, name, listed, 0, "[]")
+            found = Partition(
+                self.db.execute(sql, (name, listed)).lastrowid or 0, name, listed, 0, "[]"
+            )
             if found.id > MAX_PARTITION:
                 raise InvalidInputError(f"a store holds at most {MAX_PARTITION} partitions")
         elif listed and not found.listed:
@@ -88,7 +90,10 @@ class Changes:
     def put(self, staged: Staged) -> Stored:
         self.note_unsynced()
         partition = self.partition(staged.partition, listed=not staged.cleared)
-        if staged.shapes and (seen := shapes.updated(partition.shapes, staged.shapes)) != partition.shapes:
+        if (
+            staged.shapes
+            and (seen := shapes.updated(partition.shapes, staged.shapes)) != partition.shapes
+        ):
             self.db.execute("UPDATE partitions SET shapes = ? WHERE id = ?", (seen, partition.id))
         old = Rows() if staged.cleared else queries.by_keys(self.db, partition.id, staged.keys)
         if staged.ids is not None and old.ids != list(staged.ids):
@@ -107,7 +112,9 @@ class Changes:
     def write(self, part: int, table: str, old: Rows, new: Rows) -> None:
         """Write `new`, of which `old` holds the rows that exist already."""
         ids = [layout.id for layout in new.layouts]
-        values = list(chain.from_iterable(zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True)))
+        values = list(
+            chain.from_iterable(zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True))
+        )
         sql = (_UPSERT if old.keys else _INSERT).format(table)
         batches.run(self.db, sql, (part, self.version), values, "(?1,?2,?,?,?,?,?)")
         self._count(part, table, old, new)
@@ -145,7 +152,10 @@ class Changes:
 
     def clear_first(self, part: int, limit: int) -> bool:
         """Clear a partition's first samples, and say whether more may be left."""
-        while limit > 0 and (rows := queries.page(self.db, part, LIVE, limit=min(limit, queries.PAGE))).keys:
+        while (
+            limit > 0
+            and (rows := queries.page(self.db, part, LIVE, limit=min(limit, queries.PAGE))).keys
+        ):
             self.clear(part, rows)
             limit -= len(rows.keys)
         return limit <= 0
@@ -166,13 +176,19 @@ class Changes:
             (part,),
         )
 
-    def drop_fields(self, part: int, names: Collection[str]) -> None:
+    def drop_fields(self, part: int, names: frozenset[str]) -> None:
         for rows in queries.pages(self.db, part, LIVE):
-            old = rows.take([at for at, own in enumerate(rows.layouts) if own.names.intersection(names)])
+            old = rows.take(
+                [at for at, own in enumerate(rows.layouts) if own.names.intersection(names)]
+            )
             if old.keys:
                 plans = [merger(layout, NO_FIELDS, names) for layout in old.layouts]
-                extents = [build(row, b"") for (_, build), row in zip(plans, old.extents, strict=True)]
-                self.write(part, LIVE, old, old._replace(layouts=[p[0] for p in plans], extents=extents))
+                extents = [
+                    build(row, b"") for (_, build), row in zip(plans, old.extents, strict=True)
+                ]
+                self.write(
+                    part, LIVE, old, old._replace(layouts=[p[0] for p in plans], extents=extents)
+                )
 
     def new_segment(self) -> int:
         number, self.next_segment = self.next_segment, self.next_segment + 1
@@ -199,8 +215,14 @@ class Changes:
                     sql = f"SELECT row FROM {table} WHERE row BETWEEN ? AND ? AND version >= ?"
                     span = (page.numbers[0], page.numbers[-1], self.unsynced_since)
                     numbers = [row for (row,) in self.db.execute(sql, span).fetchall()]
-                    self.delete(partition.id, table, queries.by_numbers(self.db, partition.id, numbers, table))
-                    earlier = batches.run(self.db, "SELECT * FROM undo WHERE row IN (...)", (), numbers)
+                    self.delete(
+                        partition.id,
+                        table,
+                        queries.by_numbers(self.db, partition.id, numbers, table),
+                    )
+                    earlier = batches.run(
+                        self.db, "SELECT * FROM undo WHERE row IN (...)", (), numbers
+                    )
                     self.db.executemany(f"INSERT INTO {table} VALUES (?,?,?,?,?,?,?)", earlier)
                     layouts = queries.resolve(self.db, partition.id, [row[4] for row in earlier])
                     extents = [row[6] for row in earlier]
@@ -225,7 +247,9 @@ def _merged(old: Rows, new: Rows, new_tags: list[Tag]) -> Stored:
     fresh, numbers = iter(new.numbers), []
     merged_tags, texts = list(new_tags), list(new.tags)
     layouts, extents = list(new.layouts), list(new.extents)
-    existing = zip(old.numbers, old.tags, tags.decode(old.tags), old.layouts, old.extents, strict=True)
+    existing = zip(
+        old.numbers, old.tags, tags.decode(old.tags), old.layouts, old.extents, strict=True
+    )
     found = dict(zip(old.keys, existing, strict=True))
     changed = []
     for at, key in enumerate(new.keys):

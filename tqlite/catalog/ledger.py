@@ -26,7 +26,12 @@ class Ledger:
         self._ends: dict[int, tuple[int, int]] = {}
 
     def count(
-        self, part: int, cleared: bool, layouts: Sequence[Layout], extents: Sequence[bytes], sign: int
+        self,
+        part: int,
+        cleared: bool,
+        layouts: Sequence[Layout],
+        extents: Sequence[bytes],
+        sign: int,
     ) -> None:
         if layouts and layouts.count(layouts[0]) == len(layouts):
             self._waiting.setdefault((part, cleared, layouts[0], sign), []).extend(extents)
@@ -59,7 +64,10 @@ class Ledger:
             if not layout.fields:
                 continue
             total[2] += sign * layout.raw_bytes(matrix := layout.unpack(packed))
-            heads, sizes = matrix.take(layout.starts + HEAD, 1), matrix.take(layout.starts + SIZE, 1)
+            heads, sizes = (
+                matrix.take(layout.starts + HEAD, 1),
+                matrix.take(layout.starts + SIZE, 1),
+            )
             segments = heads.ravel() >> 32
             if uniform(segments):
                 sums = [(int(segments[0]), int(sizes.sum()))]

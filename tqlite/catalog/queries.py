@@ -11,6 +11,7 @@ from tqlite.errors import DamagedError
 from tqlite.values.layouts import Layout, Table, parse_layout
 
 PAGE = 4096
+EVER = (0, 1 << 62)
 
 _known_layouts: dict[int, Layout] = {}
 
@@ -175,7 +176,9 @@ def page(
     return as_rows(db, part, db.execute(sql, (base + first, base + last, limit)).fetchall())
 
 
-def pages(db: Database, part: int, table: str, first: int = 0, last: int = ID_MASK) -> Iterator[Rows]:
+def pages(
+    db: Database, part: int, table: str, first: int = 0, last: int = ID_MASK
+) -> Iterator[Rows]:
     while (rows := page(db, part, table, first, last)).numbers:
         yield rows
         first = (rows.numbers[-1] & ID_MASK) + 1
@@ -189,12 +192,12 @@ def all_pages(db: Database) -> Iterator[tuple[Partition, str, Rows]]:
 
 
 def tag_page(
-    db: Database, part: int, table: str, first: int, limit: int, since: int = 0
+    db: Database, part: int, table: str, first: int, limit: int, commits: tuple[int, int] = EVER
 ) -> list[tuple[int, str]]:
-    """Row numbers and tags from sample id `first`, of the rows written after commit `since`."""
+    """Row numbers and tags from sample id `first`, of the rows last written in that span of commits."""
     base, end = rows_of(part)
-    sql = f"SELECT row, tag FROM {table} WHERE row BETWEEN ? AND ? AND version > ? ORDER BY row LIMIT ?"
-    return db.execute(sql, (base + first, end, since, limit)).fetchall()
+    sql = f"SELECT row, tag FROM {table} WHERE row BETWEEN ? AND ? AND version BETWEEN ? AND ? ORDER BY row LIMIT ?"
+    return db.execute(sql, (base + first, end, *commits, limit)).fetchall()
 
 
 def written_since(db: Database, since: int) -> Iterator[Rows]:
@@ -248,7 +251,9 @@ def parse_json(text: str) -> Any:
 
 
 def size(db: Database) -> int:
-    [(count,)], [(each,)] = (db.execute(f"PRAGMA page_{name}").fetchall() for name in ("count", "size"))
+    [(count,)], [(each,)] = (
+        db.execute(f"PRAGMA page_{name}").fetchall() for name in ("count", "size")
+    )
     return int(count * each)
 
 

@@ -47,11 +47,15 @@ def consume(changes: Changes, part: int, name: str, ids: Collection[int]) -> Tas
     changes.note_unsynced()
     task = find(db, part, name)
     if not task.id:
-        task = task._replace(id=db.execute("INSERT INTO tasks VALUES (NULL, ?, ?, 0)", (part, name)).lastrowid or 0)
+        task = task._replace(
+            id=db.execute("INSERT INTO tasks VALUES (NULL, ?, ?, 0)", (part, name)).lastrowid or 0
+        )
     done = [base + id for id in ids if id < task.seen]
     if len(done) < len(ids):
         span = (base + task.seen, base + max(ids))
-        [(count,)] = db.execute("SELECT count(*) FROM samples WHERE row BETWEEN ? AND ?", span).fetchall()
+        [(count,)] = db.execute(
+            "SELECT count(*) FROM samples WHERE row BETWEEN ? AND ?", span
+        ).fetchall()
         if count > len(ids) - len(done):  # Some were passed over.
             sql = "INSERT INTO pending SELECT ?, row FROM samples WHERE row BETWEEN ? AND ?"
             db.execute(sql, (task.id, *span))
@@ -72,7 +76,9 @@ def reset(changes: Changes, part: int, name: str | None) -> None:
 def grants(db: Database, task: Task, batch: str) -> dict[str, list[int]]:
     """The samples that each rank was given for one batch."""
     sql = "SELECT rank, samples FROM grants WHERE task = ? AND batch = ?"
-    return {rank: queries.parse_json(ids) for rank, ids in db.execute(sql, (task.id, batch)).fetchall()}
+    return {
+        rank: queries.parse_json(ids) for rank, ids in db.execute(sql, (task.id, batch)).fetchall()
+    }
 
 
 def reserved(db: Database, task: Task) -> set[int]:
@@ -82,9 +88,13 @@ def reserved(db: Database, task: Task) -> set[int]:
 
 
 def revoke(changes: Changes, task: Task, batch: str, rank: str) -> None:
-    changes.db.execute("DELETE FROM grants WHERE task = ? AND batch = ? AND rank = ?", (task.id, batch, rank))
+    changes.db.execute(
+        "DELETE FROM grants WHERE task = ? AND batch = ? AND rank = ?", (task.id, batch, rank)
+    )
 
 
-def grant(changes: Changes, task: Task, batch: str, rank: str, ids: list[int], *, taken: bool) -> None:
+def grant(
+    changes: Changes, task: Task, batch: str, rank: str, ids: list[int], *, taken: bool
+) -> None:
     row = (task.id, batch, rank, taken, rows_of(task.part)[0] + ids[0], json.dumps(ids))
     changes.db.execute("REPLACE INTO grants VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -29,7 +29,9 @@ def make_independent(changes: Changes) -> None:
     changes.db.execute("UPDATE state SET store = ?", (uuid.uuid4().hex,))
 
 
-def replace_all(changes: Changes, source: Database, segments: Mapping[int, int], shift: int) -> None:
+def replace_all(
+    changes: Changes, source: Database, segments: Mapping[int, int], shift: int
+) -> None:
     """Replace every sample, task and view by the source's.
 
     `segments` gives our number for each of its segments, and `shift` is added to its sample ids.
@@ -69,7 +71,9 @@ def _renumbered(rows: Rows, segments: Mapping[int, int]) -> list[bytes]:
         old, at = np.unique(heads >> 32, return_inverse=True)
         # Only an empty value names a segment that is gone.
         new = np.array([segments.get(number, 0) for number in old.tolist()], np.int64)
-        matrix[:, layout.starts + HEAD] = (heads & CHECKSUM_MASK) | (new[at].reshape(heads.shape) << 32)
+        matrix[:, layout.starts + HEAD] = (heads & CHECKSUM_MASK) | (
+            new[at].reshape(heads.shape) << 32
+        )
         places = range(len(packed)) if positions is None else positions.tolist()
         for place, row in zip(places, layout.repack(matrix), strict=True):
             packed[place] = row

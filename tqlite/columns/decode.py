@@ -33,7 +33,9 @@ def values(field: Field, shapes: Ints, data: Data, *, allow_pickle: bool) -> lis
         return tensor_rows(field, shapes, data)
     if field.dtype != OBJECT:
         return numbers.restored(field, arrays(field, shapes, data))
-    return objects.decode(split(data, shapes[:, 0].tolist()), functools.partial(opened, allow_pickle=allow_pickle))
+    return objects.decode(
+        split(data, shapes[:, 0].tolist()), functools.partial(opened, allow_pickle=allow_pickle)
+    )
 
 
 def opened(raw: Any, *, allow_pickle: bool) -> Any:
@@ -71,11 +73,17 @@ def varying(shapes: Ints) -> list[int]:
 
 def padding(field: Field, path: Path, pad_value: PadValue) -> Any:
     """The pad value of a field, as an element of the array that carries it."""
-    value = pad_value.get(shown(path), pad_value.get(path[0], 0)) if isinstance(pad_value, Mapping) else pad_value
+    value = (
+        pad_value.get(shown(path), pad_value.get(path[0], 0))
+        if isinstance(pad_value, Mapping)
+        else pad_value
+    )
     dtype = tensors.dtype_named(field.dtype, field.itemsize)[0]
     try:
         element = torch.tensor(value, dtype=dtype)
-        if element.ndim == 0 and (dtype.is_floating_point or dtype.is_complex or element.item() == value):
+        if element.ndim == 0 and (
+            dtype.is_floating_point or dtype.is_complex or element.item() == value
+        ):
             return tensors.as_array(element)
     except (RuntimeError, TypeError, ValueError, OverflowError):
         pass
@@ -108,9 +116,13 @@ class Assembler:
             known = self._offsets[key] = torch.from_numpy(offsets), sum(each), min(each), max(each)
         shared, total, shortest, longest = known
         if dimension:
-            joined = tensors.from_array(np.concatenate(arrays(field, shapes, data), dimension), field.dtype)
+            joined = tensors.from_array(
+                np.concatenate(arrays(field, shapes, data), dimension), field.dtype
+            )
         else:
-            joined = dense(field, (total, *shapes[0, 1:].tolist()) if field.rank > 1 else (total,), data)
+            joined = dense(
+                field, (total, *shapes[0, 1:].tolist()) if field.rank > 1 else (total,), data
+            )
         return shortcuts.jagged(joined, shared, dimension, shortest, longest)
 
 

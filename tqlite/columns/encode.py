@@ -74,7 +74,9 @@ def _items(fields: Any, under: Path) -> list[tuple[str, Any]]:
 
 
 def _stacked(rows: list[Any]) -> Any:
-    nested = is_tensor_collection(rows[0]) and not isinstance(rows[0], NonTensorData | NonTensorStack)
+    nested = is_tensor_collection(rows[0]) and not isinstance(
+        rows[0], NonTensorData | NonTensorStack
+    )
     return LazyStackedTensorDict(*rows) if nested else rows
 
 
@@ -103,7 +105,9 @@ def _column(value: Any, count: int, path: Path) -> Any:
     elif isinstance(value, NonTensorData):
         value, length = [value.data] * count, count
     elif isinstance(value, list | tuple | range):
-        value = [_unwrapped(v) if isinstance(v, NonTensorData | NonTensorStack) else v for v in value]
+        value = [
+            _unwrapped(v) if isinstance(v, NonTensorData | NonTensorStack) else v for v in value
+        ]
         length = len(value)
     elif isinstance(value, Mapping) or is_tensor_collection(value):
         return batch_columns(value, count, path) or [{} for _ in range(count)]
@@ -164,15 +168,25 @@ def _dense_blocks(path: Path, tensor: torch.Tensor) -> Iterator[Block]:
 def _jagged_blocks(path: Path, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
     values, offsets, holes, ragged = shortcuts.jagged_parts(nested)
     lengths = holes or [end - start for start, end in pairwise(offsets)]
-    ends = [start + length for start, length in zip(offsets, holes, strict=False)] if holes else offsets[-1:]
+    ends = (
+        [start + length for start, length in zip(offsets, holes, strict=False)]
+        if holes
+        else offsets[-1:]
+    )
     if min(lengths) < 0 or min(offsets) < 0 or max(ends) > values.shape[ragged]:
         raise InvalidInputError(f"field {shown(path)!r} has offsets that do not fit its values")
     if holes or ragged:  # Its rows do not lie back to back.
-        rows = (values.narrow(ragged, start, length) for start, length in zip(offsets, lengths, strict=False))
+        rows = (
+            values.narrow(ragged, start, length)
+            for start, length in zip(offsets, lengths, strict=False)
+        )
         yield from value_blocks(path, map(tensors.raw, rows), encoder, ragged)
         return
     rest, itemsize = values.shape[1:], values.element_size()
-    field, step = (path, tensors.dtype_name(values.dtype), itemsize, values.ndim), rest.numel() * itemsize
+    field, step = (
+        (path, tensors.dtype_name(values.dtype), itemsize, values.ndim),
+        rest.numel() * itemsize,
+    )
     sizes = [length * step for length in lengths]
     small = (offsets[-1] - offsets[0]) * step <= BLOCK_BYTES
     for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):

@@ -17,7 +17,10 @@ from tqlite.values.names import Path, nest
 
 
 def by_row(
-    reader: ValueReader, columns: Sequence[Column], count: int, make: Callable[[Column, Data], list[Any]]
+    reader: ValueReader,
+    columns: Sequence[Column],
+    count: int,
+    make: Callable[[Column, Data], list[Any]],
 ) -> list[Any]:
     """A field's values, one a row, however their dtypes and ranks are mixed."""
     if columns[0].rows is None:
@@ -53,12 +56,19 @@ def batch(
             continue
         if layout != "jagged" and all(column.field.is_tensor for column in columns):
             raise decode.unstackable(path, layout, "dtype or rank, and so in shape or type")
-        fields[path] = shortcuts.object_stack(by_row(reader, columns, table.size, functools.partial(_values, allow_pickle)))
+        fields[path] = shortcuts.object_stack(
+            by_row(reader, columns, table.size, functools.partial(_values, allow_pickle))
+        )
     return shortcuts.tensordict(nest(fields), torch.Size((table.size,)))
 
 
 def _tensor_column(
-    assembler: decode.Assembler, seen: str, layout: str, pad_value: decode.PadValue, column: Column, data: Data
+    assembler: decode.Assembler,
+    seen: str,
+    layout: str,
+    pad_value: decode.PadValue,
+    column: Column,
+    data: Data,
 ) -> torch.Tensor:
     field, shapes = column.field, column.extents[:, SHAPE:]
     if not field.rank:
@@ -69,7 +79,9 @@ def _tensor_column(
     if layout == "jagged":
         if len(varying) > 1:
             return decode.strided(field, shapes, data)
-        ragged = varying[0] if varying else seen_shapes.ragged_dimension(seen, field.path, field.rank)
+        ragged = (
+            varying[0] if varying else seen_shapes.ragged_dimension(seen, field.path, field.rank)
+        )
         return assembler.jagged(field, shapes, data, ragged)
     if not varying:
         return decode.dense(field, (len(shapes), *shapes[0].tolist()), data)

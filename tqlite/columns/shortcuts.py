@@ -59,7 +59,10 @@ def jagged_cut(nested: Any, parts: Iterable[slice]) -> list[torch.Tensor]:
     cut = []
     for part in parts:
         own = torch.tensor(offsets[part.start : part.stop + 1]) - offsets[part.start]
-        rows, lengths = values.narrow(dimension, offsets[part.start], int(own[-1])).clone(), own.diff().tolist()
+        rows, lengths = (
+            values.narrow(dimension, offsets[part.start], int(own[-1])).clone(),
+            own.diff().tolist(),
+        )
         cut.append(jagged(rows, own, dimension, min(lengths), max(lengths)))
     return cut
 
@@ -72,7 +75,9 @@ def hold_mapped(view: TensorDict, entries: dict[tuple[str, ...], torch.Tensor]) 
     for path, tensor in entries.items():
         node = view
         for name in path[:-1]:
-            node = node._tensordict.setdefault(name, TensorDict(batch_size=view.batch_size, device="cpu"))
+            node = node._tensordict.setdefault(
+                name, TensorDict(batch_size=view.batch_size, device="cpu")
+            )
             nodes[id(node)] = node
         node._tensordict[path[-1]] = tensor
     for node in nodes.values():
@@ -90,7 +95,10 @@ def object_stack(values: Iterable[Any]) -> NonTensorStack:
     items, template, empty = [], _ITEM["_non_tensordict"], TensorDict._new_unsafe  # type: ignore[attr-defined]
     for value in values:
         item = object.__new__(NonTensorData)
-        state = {"_tensordict": empty({}, _NO_BATCH), "_non_tensordict": {**template, "data": value}}
+        state = {
+            "_tensordict": empty({}, _NO_BATCH),
+            "_non_tensordict": {**template, "data": value},
+        }
         item.__dict__.update(_ITEM, **state)
         items.append(item)
     return NonTensorStack(*items)

@@ -13,7 +13,9 @@ from tqlite.errors import DamagedError, InvalidTypeError
 from tqlite.values.numbers import NUMERIC
 from tqlite.values.objects import RawTensor
 
-_NAMES = {d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_NAMES = {
+    d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)
+}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -11,7 +11,9 @@ MAX_MAPPED = 8192  # Of the 65,530 mappings that Linux allows. More go through t
 
 
 class Access:
-    def __init__(self, directory: str, segments: list[int], *, local: bool, verify: bool) -> None:
+    def __init__(
+        self, directory: str, segments: dict[int, int], *, local: bool, verify: bool
+    ) -> None:
         self.directory, self.segments, self.verify = directory, segments, verify
         self.reader = Reader(directory, local=local)
         self.direct = local and not verify and len(segments) <= MAX_MAPPED
@@ -29,8 +31,10 @@ class Access:
             self._pin, self._pid = Pin(self.directory, self.segments), os.getpid()
 
     def check(self) -> None:
-        """Raise if a segment is gone, or is shorter than when it was mapped."""
+        """Raise if a segment is gone, or too short: touching its mapping would be a bus error."""
         self.hold()
-        for segment in self.segments:
-            if self.reader.size(segment) < self.mapped.get(segment, (None, 0))[1]:
-                raise DamagedError(f"segment {segment} of the store at {self.directory!r} is truncated")
+        for segment, size in self.segments.items():
+            if self.reader.size(segment) < size:
+                raise DamagedError(
+                    f"segment {segment} of the store at {self.directory!r} is truncated"
+                )

@@ -53,30 +53,51 @@ class _Lengths(Source):
 
 class Batcher:
     def __init__(
-        self, selection: Selection, asked: list[Pick] | None, access: Access, style: Style, allow_pickle: bool
+        self,
+        selection: Selection,
+        asked: list[Pick] | None,
+        access: Access,
+        style: Style,
+        allow_pickle: bool,
     ) -> None:
         self.selection, self.access = selection, access
         self._recipe = asked, access, style, allow_pickle
         selection.check_complete(asked)
         self._fields = [
-            (pick.name, field_source(selection, pick, access, style.layout, style.pad_value, allow_pickle))
+            (
+                pick.name,
+                field_source(selection, pick, access, style.layout, style.pad_value, allow_pickle),
+            )
             for pick in selection.picks(asked)
         ]
-        named = [*self._fields, *(((name,), tag_source(texts)) for name, texts in selection.tags.items())]
+        named = [
+            *self._fields,
+            *(((name,), tag_source(texts)) for name, texts in selection.tags.items()),
+        ]
         if style.with_keys:
             named.append((("_key",), _Keys(selection)))
         if style.with_lengths:
-            named += [(("_lengths", *name), _Lengths(s.lengths)) for name, s in self._fields if s.lengths is not None]
+            named += [
+                (("_lengths", *name), _Lengths(s.lengths))
+                for name, s in self._fields
+                if s.lengths is not None
+            ]
         _check_names([name for name, _ in named])
         self._names, self._sources = [name for name, _ in named], [source for _, source in named]
-        self._flat = [name[0] for name in self._names] if all(len(name) == 1 for name in self._names) else None
+        self._flat = (
+            [name[0] for name in self._names]
+            if all(len(name) == 1 for name in self._names)
+            else None
+        )
         self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
         total = sum(
             int(raw_sizes(extents, field.itemsize).sum())
             for stored in selection.fields.values()
             for field, extents in zip(stored.fields, stored.extents, strict=True)
         )
-        self.read_ahead = max(1, min(_READ_AHEAD_ROWS, _READ_AHEAD_BYTES * len(selection) // max(1, total)))
+        self.read_ahead = max(
+            1, min(_READ_AHEAD_ROWS, _READ_AHEAD_BYTES * len(selection) // max(1, total))
+        )
 
     def first(self, count: int) -> "Batcher":
         if count >= len(self.selection):
@@ -94,14 +115,18 @@ class Batcher:
         return self._dict([source.batch(positions, assembler) for source in self._sources])
 
     def samples(self, positions: Ints) -> list[dict[str, Any]]:
-        return list(map(self._dict, zip(*[source.rows(positions) for source in self._sources], strict=True)))
+        return list(
+            map(self._dict, zip(*[source.rows(positions) for source in self._sources], strict=True))
+        )
 
     def token_lengths(self, max_tokens: int) -> Ints:
         """Each sample's longest ragged field, or where none is ragged, its longest field."""
         measured = [source for _, source in self._fields if source.lengths is not None]
         each = [source.lengths for source in [s for s in measured if s.ragged] or measured]
         if not each:
-            raise InvalidInputError("max_tokens needs a tensor field with a length, and none is selected")
+            raise InvalidInputError(
+                "max_tokens needs a tensor field with a length, and none is selected"
+            )
         lengths: Ints = np.maximum.reduce(each)  # type: ignore[arg-type]
         if lengths.max() > max_tokens:
             raise InvalidInputError(
@@ -113,7 +138,9 @@ class Batcher:
 
 def _check_names(names: list[Path]) -> None:
     if not names:
-        raise InvalidInputError("the dataset would deliver nothing: select a field, a tag or with_keys")
+        raise InvalidInputError(
+            "the dataset would deliver nothing: select a field, a tag or with_keys"
+        )
     parents = {name[:depth] for name in names for depth in range(1, len(name))}
     for name, count in Counter(names).items():
         if count > 1 or name in parents:

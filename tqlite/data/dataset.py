@@ -33,7 +33,9 @@ class Cursor:
     """A position in an epoch: `step` is the next one, and a worker takes every `stride`th."""
 
     epoch: int
-    history: tuple[tuple[Sharding, int], ...] = ()  # Steps taken before a resume under another sharding.
+    history: tuple[
+        tuple[Sharding, int], ...
+    ] = ()  # Steps taken before a resume under another sharding.
     step: int = 0
     stride: int = 1
 
@@ -44,7 +46,14 @@ class Cursor:
 class Dataset(data.IterableDataset[Any]):
     """Made by `Store.dataset`. It yields dicts: samples, or whole batches if it has a batch size."""
 
-    def __init__(self, batcher: Batcher, sharding: Sharding, shuffle: Shuffle, rank: int, transform: Transform) -> None:
+    def __init__(
+        self,
+        batcher: Batcher,
+        sharding: Sharding,
+        shuffle: Shuffle,
+        rank: int,
+        transform: Transform,
+    ) -> None:
         self.rank, self.world_size = rank, sharding.world_size
         self._sharding, self._shuffle, self._transform = sharding, shuffle, transform
         self._epoch = torch.full((), _UNSET).share_memory_()  # How persistent workers learn of it.
@@ -74,11 +83,22 @@ class Dataset(data.IterableDataset[Any]):
         if transform is not None and not callable(transform):
             raise InvalidTypeError(f"transform must be callable, not {brief(transform)}")
         wanted = None if snapshot is None else Snapshot(*snapshot)
-        with Pin(handle.path):  # Nothing is unlinked between reading the catalog and pinning what it names.
+        with Pin(
+            handle.path
+        ):  # Nothing is unlinked between reading the catalog and pinning what it names.
             selection = select(handle, query)
             if not len(selection) and wanted is None:
-                raise empty(query, "none match the filters" if query.tests or query.keys is not None else "it has none")
-            count = min(ranks.exchange(len(selection) if wanted is None else min(len(selection), wanted.samples)))
+                raise empty(
+                    query,
+                    "none match the filters"
+                    if query.tests or query.keys is not None
+                    else "it has none",
+                )
+            count = min(
+                ranks.exchange(
+                    len(selection) if wanted is None else min(len(selection), wanted.samples)
+                )
+            )
             selection = selection.take(np.arange(count))
             options, local = handle.options, handle.core.reader.local
             access = Access(handle.path, selection.segments(), local=local, verify=options.verify)
@@ -95,7 +115,9 @@ class Dataset(data.IterableDataset[Any]):
         own = [self.snapshot.digest, repr((self._shuffle, self._sharding))]
         for rank, (digest, settings) in enumerate(ranks.exchange(own)):
             if settings != own[1]:
-                raise SnapshotError(f"rank {rank} has {settings}, and rank {self.rank} has {own[1]}; they must be the same")
+                raise SnapshotError(
+                    f"rank {rank} has {settings}, and rank {self.rank} has {own[1]}; they must be the same"
+                )
             if digest != own[0]:
                 raise SnapshotError(
                     f"ranks {rank} and {self.rank} have different snapshots: they asked for different samples, "
@@ -103,7 +125,9 @@ class Dataset(data.IterableDataset[Any]):
                 )
 
     def _check_tail(self) -> None:
-        if self._sharding.tail == "exact" or (self._sharding.tail == "even" and self.world_size == 1):
+        if self._sharding.tail == "exact" or (
+            self._sharding.tail == "even" and self.world_size == 1
+        ):
             return
         plan, count = self._plan(Cursor(0)), len(self._batcher.selection)
         if len(plan.bounds) == 1:
@@ -112,7 +136,11 @@ class Dataset(data.IterableDataset[Any]):
                 f"{self.world_size} ranks, and tail='drop' drops the rest"
             )
         if len(plan.order) > count:
-            log.warning("tqlite: repeating %d of %d samples each epoch, so that all ranks take the same steps", len(plan.order) - count, count)
+            log.warning(
+                "tqlite: repeating %d of %d samples each epoch, so that all ranks take the same steps",
+                len(plan.order) - count,
+                count,
+            )
 
     @property
     def snapshot(self) -> Snapshot:
@@ -147,9 +175,13 @@ class Dataset(data.IterableDataset[Any]):
         which, planned = (cursor.epoch, cursor.history), self._planned
         if planned is None or planned[0] != which:
             count, lengths = len(self._batcher.selection), self._lengths
-            if lengths is None and (budgets := [s.max_tokens for s, _ in cursor.history if s.max_tokens]):
+            if lengths is None and (
+                budgets := [s.max_tokens for s, _ in cursor.history if s.max_tokens]
+            ):
                 lengths = self._batcher.token_lengths(max(budgets))
-            plan = order.plan_epoch(count, lengths, self._shuffle, cursor.epoch, self._sharding, cursor.history)
+            plan = order.plan_epoch(
+                count, lengths, self._shuffle, cursor.epoch, self._sharding, cursor.history
+            )
             planned = self._planned = which, plan
         return planned[1]
 
@@ -172,13 +204,17 @@ class Dataset(data.IterableDataset[Any]):
         if cursor.stride == 1 and worker:
             cursor = self._cursor = cursor.share(worker.id, workers)
         elif cursor.stride != workers:
-            raise SnapshotError(f"this state is of one of {cursor.stride} workers; resume it with as many")
+            raise SnapshotError(
+                f"this state is of one of {cursor.stride} workers; resume it with as many"
+            )
         return self.stream(cursor)
 
     def stream(self, cursor: Cursor) -> Iterator[Any]:
         """Yield from `cursor` on, and move it along."""
         plan, batcher, transform = self._plan(cursor), self._batcher, self._transform
-        own = slice(self.rank + cursor.step * self.world_size, None, cursor.stride * self.world_size)
+        own = slice(
+            self.rank + cursor.step * self.world_size, None, cursor.stride * self.world_size
+        )
         starts, ends = plan.bounds[:-1][own], plan.bounds[1:][own]
         for at in range(0, len(starts), batcher.read_ahead):
             part = slice(at, at + batcher.read_ahead)
@@ -212,12 +248,20 @@ class Dataset(data.IterableDataset[Any]):
         """Continue from a state at the next iteration. Samples appended since it was saved are left out."""
         try:
             snapshot, shuffle = Snapshot(*state["snapshot"]), Shuffle(*state["shuffle"])
-            *history, last = ((Sharding(*entry[:-1]), operator.index(entry[-1])) for entry in state["taken"])
-            cursor = Cursor(operator.index(state["epoch"]), tuple(history), last[1], state["workers"])
+            *history, last = (
+                (Sharding(*entry[:-1]), operator.index(entry[-1])) for entry in state["taken"]
+            )
+            cursor = Cursor(
+                operator.index(state["epoch"]), tuple(history), last[1], state["workers"]
+            )
         except (KeyError, TypeError, ValueError) as error:
-            raise InvalidInputError(f"this is not the state of a tqlite dataset ({error!r})") from None
+            raise InvalidInputError(
+                f"this is not the state of a tqlite dataset ({error!r})"
+            ) from None
         if shuffle != self._shuffle and (shuffle.on or self._shuffle.on):
-            raise SnapshotError(f"the state was saved with {shuffle}, and this dataset has {self._shuffle}")
+            raise SnapshotError(
+                f"the state was saved with {shuffle}, and this dataset has {self._shuffle}"
+            )
         if last[0] != self._sharding:
             if cursor.stride != 1:
                 raise SnapshotError(

@@ -42,8 +42,12 @@ class Mover:
         self._device = None if device is None else torch.device(device)
         cuda = self._device is not None and self._device.type == "cuda"
         if cuda and not torch.cuda.is_available():
-            raise InvalidInputError(f"device {device!r} was asked for, and torch finds no CUDA device")
-        if cuda and self._device is not None and self._device.index is None:  # Threads start on device 0.
+            raise InvalidInputError(
+                f"device {device!r} was asked for, and torch finds no CUDA device"
+            )
+        if (
+            cuda and self._device is not None and self._device.index is None
+        ):  # Threads start on device 0.
             self._device = torch.device("cuda", torch.cuda.current_device())
         self._cuda = cuda
         self._pin = (cuda if pin_memory is None else pin_memory) and torch.cuda.is_available()
@@ -67,14 +71,19 @@ class Mover:
         def plain(tensor: torch.Tensor) -> torch.Tensor:
             if self._pin and tensor.device.type == "cpu":
                 tensor = tensor.pin_memory()
-            return tensor if self._device is None else tensor.to(self._device, non_blocking=self._cuda)
+            return (
+                tensor if self._device is None else tensor.to(self._device, non_blocking=self._cuda)
+            )
 
         def shared(tensor: torch.Tensor) -> torch.Tensor:  # Fields that shared offsets still do.
             if id(tensor) not in offsets:
                 offsets[id(tensor)] = tensor, plain(tensor)
             return offsets[id(tensor)][1]
 
-        return _mapped(item, lambda t: shortcuts.jagged_mapped(t, shared) if shortcuts.is_jagged(t) else plain(t))
+        return _mapped(
+            item,
+            lambda t: shortcuts.jagged_mapped(t, shared) if shortcuts.is_jagged(t) else plain(t),
+        )
 
     def receive(self, item: Any) -> Any:
         """Keep the copy's stream from reusing the memory while the consumer's stream reads it."""

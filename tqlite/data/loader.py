@@ -33,7 +33,9 @@ class _Lane:
         self.waits = Histogram()
         self.error: BaseException | None = None
         self.stopped = False
-        self.thread = threading.Thread(target=self._produce, args=(source, mover), name="tqlite-loader", daemon=True)
+        self.thread = threading.Thread(
+            target=self._produce, args=(source, mover), name="tqlite-loader", daemon=True
+        )
         self.thread.start()
 
     def _produce(self, source: Iterable[Any], mover: Mover) -> None:
@@ -72,7 +74,9 @@ class _Run:
         elapsed = (self.ended or time.perf_counter()) - self.started
         producers = Waits.of(lane.waits for lane in self.lanes)
         occupancy = max(0.0, 1 - self.empty / elapsed) if self.count else 0.0
-        return LoaderStats(elapsed, self.count, self.size, producers, Waits.of([self.waits]), occupancy)
+        return LoaderStats(
+            elapsed, self.count, self.size, producers, Waits.of([self.waits]), occupancy
+        )
 
 
 def _log_stats(stats: LoaderStats) -> None:
@@ -100,7 +104,10 @@ class Loader:
         threads: int = 1,
     ) -> None:
         self.dataset = dataset
-        self._prefetch, self._threads = check_count("prefetch", prefetch, 1), check_count("threads", threads, 1)
+        self._prefetch, self._threads = (
+            check_count("prefetch", prefetch, 1),
+            check_count("threads", threads, 1),
+        )
         if threads > 1:
             self._own("more than one thread")
         self._mover = Mover(device, pin_memory)
@@ -113,7 +120,9 @@ class Loader:
 
     def _own(self, what: str) -> Dataset:
         if not isinstance(self.dataset, Dataset):
-            raise InvalidTypeError(f"{what} needs a dataset from Store.dataset, not a {type(self.dataset).__name__}")
+            raise InvalidTypeError(
+                f"{what} needs a dataset from Store.dataset, not a {type(self.dataset).__name__}"
+            )
         return self.dataset
 
     def __len__(self) -> int:
@@ -141,9 +150,13 @@ class Loader:
         cursor = Cursor(0)
         if isinstance(self.dataset, Dataset):
             cursor = self._cursor = dataclasses.replace(self.dataset.begin())
-            sources = [self.dataset.stream(cursor.share(n, self._threads)) for n in range(self._threads)]
+            sources = [
+                self.dataset.stream(cursor.share(n, self._threads)) for n in range(self._threads)
+            ]
         run = self._run = _Run([_Lane(source, self._mover, self._prefetch) for source in sources])
-        monitor = threading.Thread(target=self._monitor, args=(run,), name="tqlite-stats", daemon=True)
+        monitor = threading.Thread(
+            target=self._monitor, args=(run,), name="tqlite-stats", daemon=True
+        )
         monitor.start()
         try:
             yield from self._consume(run, cursor)

@@ -24,7 +24,9 @@ Array = NDArray[Any]
 
 def check_count(name: str, value: Any, least: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise InvalidInputError(f"{name} must be an integer of at least {least}, not {brief(value)}")
+        raise InvalidInputError(
+            f"{name} must be an integer of at least {least}, not {brief(value)}"
+        )
     return int(value)
 
 
@@ -57,8 +59,12 @@ class Shuffle:
 
     def permutation(self, count: int, epoch: int, use: int = 0) -> Array:
         order = np.arange(count)
-        if self.on:  # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
-            words = [number >> shift & 0xFFFFFFFF for number in (self.seed, epoch) for shift in (0, 32)]
+        if (
+            self.on
+        ):  # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
+            words = [
+                number >> shift & 0xFFFFFFFF for number in (self.seed, epoch) for shift in (0, 32)
+            ]
             np.random.RandomState([*words, use]).shuffle(order)
         return order
 
@@ -74,7 +80,9 @@ class Plan(NamedTuple):
 
     def after(self, steps: int) -> Array:
         """The samples that no rank has seen once each has taken `steps` steps."""
-        return self.order[self.bounds[min(steps * self.world_size, len(self.bounds) - 1)] : self.distinct]
+        return self.order[
+            self.bounds[min(steps * self.world_size, len(self.bounds) - 1)] : self.distinct
+        ]
 
 
 def plan_epoch(
@@ -92,7 +100,9 @@ def plan_epoch(
     return _plan(rows, lengths, sharding, shuffle, epoch, len(history) + 1)
 
 
-def _plan(rows: Array, lengths: Array | None, sharding: Sharding, shuffle: Shuffle, epoch: int, use: int) -> Plan:
+def _plan(
+    rows: Array, lengths: Array | None, sharding: Sharding, shuffle: Shuffle, epoch: int, use: int
+) -> Plan:
     world, count = sharding.world_size, len(rows)
     if sharding.max_tokens is None or not count:
         sizes = _fixed_sizes(count, sharding.batch_size or 1, world, sharding.tail)
@@ -101,7 +111,11 @@ def _plan(rows: Array, lengths: Array | None, sharding: Sharding, shuffle: Shuff
         batches = _bucketed(rows, lengths, sharding.max_tokens, sharding.batch_size or count)
         batches = [batches[at] for at in shuffle.permutation(len(batches), epoch, use)]
         rows, sizes = np.concatenate(batches), np.array([len(batch) for batch in batches])
-        sizes = sizes[: len(sizes) // world * world] if sharding.tail == "drop" else _split(sizes, world)
+        sizes = (
+            sizes[: len(sizes) // world * world]
+            if sharding.tail == "drop"
+            else _split(sizes, world)
+        )
     if sharding.tail == "even" and (short := -len(sizes) % world):
         rows = np.concatenate([rows, np.resize(rows[:short], short)])
         sizes = np.concatenate([sizes, np.ones(short, np.int64)])
@@ -120,7 +134,9 @@ def _fixed_sizes(count: int, size: int, world: int, tail: str) -> Array:
     shrunk = world
     while rest < shrunk:
         full, rest, shrunk = full - 1, rest + size * world, shrunk + world
-    return np.concatenate([np.full(full * world, size), rest // shrunk + (np.arange(shrunk) < rest % shrunk)])
+    return np.concatenate(
+        [np.full(full * world, size), rest // shrunk + (np.arange(shrunk) < rest % shrunk)]
+    )
 
 
 def _bucketed(rows: Array, lengths: Array, budget: int, most_rows: int) -> list[Array]:
@@ -147,4 +163,6 @@ def _split(sizes: Array, world: int) -> Array:
         _, at = heapq.heappop(largest)
         parts[at] += 1
         heapq.heappush(largest, (-each[at] / parts[at], at))
-    return np.array([(size + n) // count for size, count in zip(each, parts, strict=True) for n in range(count)])
+    return np.array(
+        [(size + n) // count for size, count in zip(each, parts, strict=True) for n in range(count)]
+    )

@@ -26,7 +26,10 @@ class Ranks:
     """Ranks meet in the launcher's key-value store: it has a timeout, and needs no GPU."""
 
     def __init__(self, rank: int, world_size: int, board: Any = None) -> None:
-        self.rank, self.world_size = check_count("rank", rank, 0), check_count("world_size", world_size, 1)
+        self.rank, self.world_size = (
+            check_count("rank", rank, 0),
+            check_count("world_size", world_size, 1),
+        )
         if rank >= world_size:
             raise InvalidInputError(f"rank {rank} must be less than world_size {world_size}")
         self._board, self.communicate = board, board is not None
@@ -43,7 +46,9 @@ class Ranks:
             raise InvalidInputError("give both rank and world_size, or neither")
         if dist.is_available() and dist.is_initialized():
             alone = dist.get_world_size() == 1
-            return cls(dist.get_rank(), dist.get_world_size(), None if alone else shortcuts.group_store())
+            return cls(
+                dist.get_rank(), dist.get_world_size(), None if alone else shortcuts.group_store()
+            )
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return cls(0, 1)
         try:
@@ -52,7 +57,7 @@ class Ranks:
             raise InvalidInputError(f"RANK and WORLD_SIZE must be integers: {error}") from None
         if world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            return cls(rank, world_size, dist.TCPStore(*address, timeout=_timeout()))
+            return cls(rank, world_size, dist.TCPStore(*address, timeout=_timeout()))  # type: ignore[attr-defined]
         if world_size > 1:
             log.warning(
                 "tqlite: with no process group, ranks cannot compare their snapshots; if the store "
@@ -75,7 +80,9 @@ class Ranks:
                 ) from None
             posted = json.loads(self._board.get(key))
             if "error" in posted:
-                raise SnapshotError(f"rank {rank} could not construct this dataset: {posted['error']}")
+                raise SnapshotError(
+                    f"rank {rank} could not construct this dataset: {posted['error']}"
+                )
             values.append(posted["value"])
         return values
 

@@ -16,7 +16,7 @@ from tqlite.catalog.schema import CLEARED, LIVE
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
 from tqlite.disk.memory import Ints
-from tqlite.disk.segments import CHECKSUM_MASK, HEAD, SHAPE, SIZE
+from tqlite.disk.segments import CHECKSUM_MASK, HEAD, OFFSET, SHAPE, SIZE
 from tqlite.engine.handle import Handle
 from tqlite.engine.scans import find_partition
 from tqlite.errors import FieldNotFoundError, InvalidInputError, KeyNotFoundError, brief, listed
@@ -44,7 +44,9 @@ class Stored(NamedTuple):
 
     fields: list[Field]
     extents: list[Ints]
-    kind: Ints | None  # -1 where a sample lacks the field. None: all have it, in one dtype and rank.
+    kind: (
+        Ints | None
+    )  # -1 where a sample lacks the field. None: all have it, in one dtype and rank.
     place: Ints | None
 
     @classmethod
@@ -66,11 +68,17 @@ class Stored(NamedTuple):
         kinds, places = self.kind[positions], self.place[positions]
         each = [np.flatnonzero(kinds == number) for number in range(len(self.fields))]
         found = zip(self.fields, each, self.extents, strict=True)
-        return [Column(field, rows, extents[places[rows]]) for field, rows, extents in found if len(rows)]
+        return [
+            Column(field, rows, extents[places[rows]])
+            for field, rows, extents in found
+            if len(rows)
+        ]
 
     def take(self, positions: Ints) -> "Stored":
         everyone = np.arange(len(positions))
-        parts = [(f, everyone if rows is None else rows, e) for f, rows, e in self.columns(positions)]
+        parts = [
+            (f, everyone if rows is None else rows, e) for f, rows, e in self.columns(positions)
+        ]
         return Stored.of(parts, len(positions))
 
 
@@ -128,12 +136,28 @@ class Selection:
                 f"{brief(self.partition)}, such as key {brief(self.key(positions[0]))}; {_SKIP_HINT}"
             )
 
-    def segments(self) -> list[int]:
-        every = [extents for stored in self.fields.values() for extents in stored.extents]
-        return sorted({int(n) for e in every for n in np.unique(e[e[:, SIZE] > 0, HEAD] >> 32)})
+    def segments(self) -> dict[int, int]:
+        """The segments that hold its values, and the size that each must have."""
+        sizes: dict[int, int] = {}
+        for extents in (extents for stored in self.fields.values() for extents in stored.extents):
+            filled = extents[:, SIZE] > 0
+            numbers, ends = (
+                extents[filled, HEAD] >> 32,
+                (extents[:, OFFSET] + extents[:, SIZE])[filled],
+            )
+            starts = np.flatnonzero(
+                np.diff(numbers, prepend=numbers[:1] - 1)
+            )  # Of runs in one segment.
+            for number, end in zip(
+                numbers[starts].tolist(), np.maximum.reduceat(ends, starts).tolist(), strict=True
+            ):
+                sizes[number] = max(sizes.get(number, 0), end)
+        return sizes
 
     def snapshot(self) -> Snapshot:
-        digest = hashlib.sha256(json.dumps([self.partition, sorted(self.fields), sorted(self.tags)]).encode())
+        digest = hashlib.sha256(
+            json.dumps([self.partition, sorted(self.fields), sorted(self.tags)]).encode()
+        )
         for texts in (self.keys, *map(self.tags.__getitem__, sorted(self.tags))):
             digest.update(texts.joined.encode())
             digest.update(texts.bounds.data)
@@ -161,18 +185,31 @@ def _pages(db: Database, query: Query) -> tuple[str, list[_Page]]:
     for table in (LIVE, CLEARED) if query.cleared else (LIVE,):
         found: Iterator[Rows] = queries.pages(db, partition.id, table)
         if query.keys is not None:
-            some = (query.keys[at : at + queries.PAGE] for at in range(0, len(query.keys), queries.PAGE))
+            some = (
+                query.keys[at : at + queries.PAGE] for at in range(0, len(query.keys), queries.PAGE)
+            )
             found = (queries.by_keys(db, partition.id, keys, table) for keys in some)
         for rows in found:
             texts = Texts.of(rows.tags) if query.tests or query.tags else None
-            pages.append(_Page(np.array(rows.numbers, np.int64), Texts.of(rows.keys), texts, _columns(rows.table(), query)))
+            pages.append(
+                _Page(
+                    np.array(rows.numbers, np.int64),
+                    Texts.of(rows.keys),
+                    texts,
+                    _columns(rows.table(), query),
+                )
+            )
     return partition.shapes, pages
 
 
 def _columns(table: Table, query: Query) -> list[Column]:
     paths = table.all_paths()
     if query.picks is not None:
-        paths = [leaf for leaf in paths if any(leaf[: len(pick.path)] == pick.path for pick in query.picks)]
+        paths = [
+            leaf
+            for leaf in paths
+            if any(leaf[: len(pick.path)] == pick.path for pick in query.picks)
+        ]
     return [c._replace(extents=c.extents.copy()) for path in paths for c in table.columns(path)]
 
 
@@ -223,7 +260,9 @@ def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
             raise KeyNotFoundError(
                 f"keys {listed(absent)} were not found in partition {brief(query.partition)}; {_SKIP_HINT}"
             )
-        log.warning("tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition)
+        log.warning(
+            "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
+        )
     asked = {key: at for at, key in enumerate(query.keys)}
     return order[np.array([asked[key] for key in found], np.int64).argsort(kind="stable")]
 
@@ -236,9 +275,16 @@ def _complete(selection: Selection, query: Query) -> Selection:
     if causes and not whole.any():
         raise empty(query, f"every sample lacks {' or '.join(causes)}")
     if causes:
-        log.warning("tqlite: skipping %d samples of partition %r that lack %s", (~whole).sum(), query.partition, " or ".join(causes))
+        log.warning(
+            "tqlite: skipping %d samples of partition %r that lack %s",
+            (~whole).sum(),
+            query.partition,
+            " or ".join(causes),
+        )
     return selection.take(np.flatnonzero(whole))
 
 
 def empty(query: Query, cause: Any) -> InvalidInputError:
-    return InvalidInputError(f"the dataset would be empty: no samples of partition {brief(query.partition)} are selected, as {cause}")
+    return InvalidInputError(
+        f"the dataset would be empty: no samples of partition {brief(query.partition)} are selected, as {cause}"
+    )

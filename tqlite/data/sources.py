@@ -16,8 +16,7 @@ from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE, SIZE, raw_sizes
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError, InvalidInputError, brief
-from tqlite.values import shapes as seen_shapes
-from tqlite.values import tags
+from tqlite.values import shapes as seen_shapes, tags
 from tqlite.values.layouts import OBJECT, Column, Field
 from tqlite.values.names import shown
 
@@ -40,7 +39,9 @@ class JsonSource(Source):
         self._texts = texts
 
     def rows(self, positions: Ints) -> list[Any]:
-        return [tag[""] for tag in tags.decode([f'{{"":{text}}}' for text in self._texts.at(positions)])]
+        return [
+            tag[""] for tag in tags.decode([f'{{"":{text}}}' for text in self._texts.at(positions)])
+        ]
 
 
 class NumberSource(Source):
@@ -68,17 +69,21 @@ def tag_source(texts: Texts) -> Source:
 
 
 class _FieldSource(Source):
-    def __init__(self, selection: Selection, pick: Pick, access: Access, allow_pickle: bool) -> None:
+    def __init__(
+        self, selection: Selection, pick: Pick, access: Access, allow_pickle: bool
+    ) -> None:
         self._selection, self._pick, self._access = selection, pick, access
         self._stored, self._allow_pickle = selection.fields[pick.path], allow_pickle
-        if pick.index is not None:
-            self._check_window(pick.index)
+        if pick.window is not None:
+            self._check_window(pick.window)
 
     def _check_window(self, index: Index) -> None:
         name, everyone = shown(self._pick.path), np.arange(len(self._selection))
         for field, rows, extents in self._stored.columns(everyone):
             if field.dtype == OBJECT or not field.rank:
-                raise InvalidInputError(f"field {name!r} holds objects or single numbers, which have no window")
+                raise InvalidInputError(
+                    f"field {name!r} holds objects or single numbers, which have no window"
+                )
             if len(short := np.flatnonzero(extents[:, SHAPE] < _needed(index))):
                 key = self._selection.key(int(short[0] if rows is None else rows[short[0]]))
                 raise InvalidInputError(
@@ -97,10 +102,15 @@ class _FieldSource(Source):
         )
 
     def _each(self, positions: Ints, make: Callable[[Column, Data], list[Any]]) -> list[Any]:
-        return fetch.by_row(self._reader(positions), self._stored.columns(positions), len(positions), make)
+        return fetch.by_row(
+            self._reader(positions), self._stored.columns(positions), len(positions), make
+        )
 
     def _cut(self, column: Column, data: Data) -> list[Any]:
-        rows, index = decode.arrays(column.field, column.extents[:, SHAPE:], data), self._pick.index
+        rows, index = (
+            decode.arrays(column.field, column.extents[:, SHAPE:], data),
+            self._pick.window,
+        )
         return rows if index is None else [row[index, ...].copy() for row in rows]
 
 
@@ -111,8 +121,10 @@ class MixedSource(_FieldSource):
         return self._each(positions, self._values)
 
     def _values(self, column: Column, data: Data) -> list[Any]:
-        if self._pick.index is None:
-            return decode.values(column.field, column.extents[:, SHAPE:], data, allow_pickle=self._allow_pickle)
+        if self._pick.window is None:
+            return decode.values(
+                column.field, column.extents[:, SHAPE:], data, allow_pickle=self._allow_pickle
+            )
         return [tensors.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
@@ -120,7 +132,13 @@ class TensorSource(_FieldSource):
     """Rows of one rank, and of one dtype, or numbers and arrays that NumPy promotes to one."""
 
     def __init__(
-        self, selection: Selection, pick: Pick, access: Access, field: Field, layout: str, pad_value: decode.PadValue
+        self,
+        selection: Selection,
+        pick: Pick,
+        access: Access,
+        field: Field,
+        layout: str,
+        pad_value: decode.PadValue,
     ) -> None:
         super().__init__(selection, pick, access, False)
         self._whole = self._stored.extents[0][:, SHAPE:]
@@ -128,7 +146,7 @@ class TensorSource(_FieldSource):
             self._whole = np.empty((len(selection), field.rank), np.int64)
             for _, rows, extents in self._stored.columns(np.arange(len(selection))):
                 self._whole[rows] = extents[:, SHAPE:]
-        self._first, self._shapes = _window(self._whole, pick.index)
+        self._first, self._shapes = _window(self._whole, pick.window)
         self._field = field._replace(rank=self._shapes.shape[1])
         self._choose_layout(layout, pad_value)
         self._shape = tuple(self._shapes[0].tolist())
@@ -141,7 +159,11 @@ class TensorSource(_FieldSource):
         seen = seen_shapes.ragged_dimension(self._selection.shapes, self._pick.path, field.rank)
         self._dimension = varying[0] if varying else seen
         if field.rank:
-            self._shapes = np.ascontiguousarray(self._shapes) if varying else np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
+            self._shapes = (
+                np.ascontiguousarray(self._shapes)
+                if varying
+                else np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
+            )
             self.lengths = self._shapes[:, self._dimension]
         if varying and layout == "dense":
             raise decode.unstackable(path, layout, "shape")
@@ -159,7 +181,9 @@ class TensorSource(_FieldSource):
         """Find each row's window in memory, if it is stored as it is delivered."""
         stored, access, field = self._stored, self._access, self._field
         extents = stored.extents[0]
-        plain = stored.kind is None and np.array_equal(raw_sizes(extents, field.itemsize), extents[:, SIZE])
+        plain = stored.kind is None and np.array_equal(
+            raw_sizes(extents, field.itemsize), extents[:, SIZE]
+        )
         if access.direct and plain and self._first is not None:
             try:
                 addresses = access.reader.addresses(extents, access.mapped)
@@ -167,7 +191,9 @@ class TensorSource(_FieldSource):
                 pass  # The batch that holds such a row raises, and names it.
             else:
                 step = self._whole[:, 1:].prod(1) * field.itemsize
-                self._addresses = addresses if self._pick.index is None else addresses + self._first * step
+                self._addresses = (
+                    addresses if self._pick.window is None else addresses + self._first * step
+                )
         self._size = int(np.prod(self._shape)) * field.itemsize
         self._located = True
 
@@ -180,10 +206,14 @@ class TensorSource(_FieldSource):
                 return memory.gather_equal(addresses, self._size)
             counts = shapes[:, 0] if self._field.rank == 1 else shapes.prod(1)
             return memory.gather_scattered(addresses, counts * self._field.itemsize)
-        if self._stored.kind is None and self._pick.index is None:
-            return self._reader(positions).read(self._stored.columns(positions)[0], lambda _, data: data)
+        if self._stored.kind is None and self._pick.window is None:
+            return self._reader(positions).read(
+                self._stored.columns(positions)[0], lambda _, data: data
+            )
         carrier = tensors.dtype_named(self._field.dtype, self._field.itemsize)[1]
-        return np.concatenate([row.ravel() for row in self._each(positions, self._cut)], dtype=carrier).view(np.uint8)
+        return np.concatenate(
+            [row.ravel() for row in self._each(positions, self._cut)], dtype=carrier
+        ).view(np.uint8)
 
     def rows(self, positions: Ints) -> list[Any]:
         shapes = self._shapes[positions]
@@ -191,7 +221,9 @@ class TensorSource(_FieldSource):
 
     def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
         if self._layout == "dense":
-            return decode.dense(self._field, (len(positions), *self._shape), self._data(positions, None))
+            return decode.dense(
+                self._field, (len(positions), *self._shape), self._data(positions, None)
+            )
         shapes = self._shapes.take(positions, 0) if self.ragged else self._shapes[: len(positions)]
         if len(shapes) < len(positions):  # Repeated rows can outnumber the selection.
             shapes = self._shapes[positions]
@@ -204,7 +236,12 @@ class TensorSource(_FieldSource):
 
 
 def field_source(
-    selection: Selection, pick: Pick, access: Access, layout: str, pad_value: decode.PadValue, allow_pickle: bool
+    selection: Selection,
+    pick: Pick,
+    access: Access,
+    layout: str,
+    pad_value: decode.PadValue,
+    allow_pickle: bool,
 ) -> Source:
     fields = selection.fields[pick.path].fields
     if all(field.dtype != OBJECT for field in fields):
@@ -237,7 +274,10 @@ def _needed(index: Any) -> int:
         backwards = (index.step or 1) < 0
         start = index.start and (index.start + backwards if index.start > 0 else -index.start)
         return max(start or 0, abs(index.stop or 0))
-    return max((at + 1 if at >= 0 else -at for at in (index if isinstance(index, list) else [index])), default=0)
+    return max(
+        (at + 1 if at >= 0 else -at for at in (index if isinstance(index, list) else [index])),
+        default=0,
+    )
 
 
 def _window(shapes: Ints, index: Index) -> tuple[Any, Ints]:
@@ -253,4 +293,7 @@ def _window(shapes: Ints, index: Index) -> tuple[Any, Ints]:
         return None, cut
     windows = [range(length)[index] for length in lengths.tolist()]
     cut[:, 0] = np.array([len(window) for window in windows])[each]
-    return np.array([window.start for window in windows])[each] if index.step in (None, 1) else None, cut
+    return np.array([window.start for window in windows])[each] if index.step in (
+        None,
+        1,
+    ) else None, cut

@@ -1,5 +1,6 @@
-"""Appending to segments. Only its creator appends to a segment, and none is ever shortened."""
+"""Appending to segments. Only its creator appends to a segment, and no committed byte changes."""
 
+import contextlib
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ class Segment:
 
     def __init__(self, directory: str, number: int) -> None:
         self.number, self.size, self.leases = number, 0, 0
+        self.used = 0  # No commit names a byte from here on.
         self._path = segment_path(directory, number)
         self.file: files.Descriptor | None = files.Descriptor(
             self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -48,6 +50,12 @@ class Segment:
                     self._failure, self.retired = error, True
                     raise
                 self._synced = size
+
+    def trim(self) -> None:
+        """Give back what failed puts left at the end, which no reader can have been told of."""
+        with contextlib.suppress(OSError):
+            if os.path.getsize(self._path) > self.used:
+                os.truncate(self._path, self.used)
 
 
 Lease = dict[Segment, int]  # The segments that hold one put, and where it ends in each.
@@ -99,11 +107,15 @@ class Appender:
                 if not isinstance(error, FileExistsError):
                     raise
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease, *, used: bool = True) -> None:
+        """Without `used`, no commit names what the lease holds, and none ever will."""
         with self._lock:
+            if lease and (not used or (self.current and self.current.retired)):
+                self.seal()
             while lease:
-                segment, _ = lease.popitem()
+                segment, end = lease.popitem()
                 segment.leases -= 1
+                segment.used = max(segment.used, end if used else 0)
                 self._unlock_if_done(segment)
 
     def seal(self) -> None:
@@ -116,4 +128,5 @@ class Appender:
 
     def _unlock_if_done(self, segment: Segment) -> None:
         if segment is not self.current and not segment.leases:
+            segment.trim()
             self._locks.stop_appending(segment.number)

@@ -190,7 +190,10 @@ class Pin:
         self._locks = Locks.of(directory, self)
         self._token = object()
         self._unpin = weakref.finalize(self, self._locks._unpin, self._token)
-        self._locks._pin(self._token, None if segments is None else frozenset(segments))
+        self._locks._pin(
+            self._token,
+            None if segments is None else frozenset(n for n in segments if 0 <= n < _SPAN),
+        )
 
     def __enter__(self) -> "Pin":
         return self
@@ -204,7 +207,8 @@ class Pin:
 
 def _close_unused() -> None:
     for identity, locks in list(_open.items()):
-        if not locks._users and _open.pop(identity, None):
+        if not locks._users and _open.get(identity) is locks:
+            del _open[identity]
             locks._pins.clear()
             os.close(locks._fd)
 

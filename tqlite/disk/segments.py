@@ -173,7 +173,9 @@ class Reader:
         starts = np.array([index[segment] + offset for segment, offset, _ in places], np.int64)
         view, at = out.data, 0
         for start, end in zip(*memory.runs(starts, sizes), strict=True) if places else ():
-            self._pread(numbers[start // _FILE_SPAN], start % _FILE_SPAN, view[at : at + end - start])
+            self._pread(
+                numbers[start // _FILE_SPAN], start % _FILE_SPAN, view[at : at + end - start]
+            )
             at += end - start
         return out
 

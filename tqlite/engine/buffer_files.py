@@ -73,14 +73,19 @@ def problems(directory: str, found: Record) -> Iterator[tuple[BufferField, str]]
     for index, field in enumerate(found.fields):
         path = found.file(directory, index)
         if not os.path.exists(path) or os.path.getsize(path) < found.size(field):
-            yield field, f"the file {path} of buffer field {shown(field.path)!r} is missing or truncated"
+            yield (
+                field,
+                f"the file {path} of buffer field {shown(field.path)!r} is missing or truncated",
+            )
 
 
 def counter(directory: str, found: Record, *, writable: bool = False) -> memoryview:
     path = f"{found.folder(directory)}/counter"
     if os.path.getsize(path) < 8:
         raise DamagedError(f"the buffer's file {path} is truncated")
-    return Mapping(path, 8, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ).array().data.cast("q")
+    return (
+        Mapping(path, 8, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ).array().data.cast("q")
+    )
 
 
 def _announce(directory: str, found: Record) -> None:

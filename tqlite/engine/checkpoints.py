@@ -33,10 +33,14 @@ def save(handle: Handle, target: Any, metadata: Any) -> None:
     target = real_path(target)
     [metadata] = tags.normalise([metadata])
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
-        raise InvalidInputError(f"the checkpoint {target!r} must lie outside the store, and not around it")
+        raise InvalidInputError(
+            f"the checkpoint {target!r} must lie outside the store, and not around it"
+        )
     replacing = os.path.exists(target) and (not os.path.isdir(target) or bool(os.listdir(target)))
     if replacing and not (directory.is_store(target) and os.path.exists(f"{target}/{METADATA}")):
-        raise AlreadyExistsError(f"{target!r} exists and is no checkpoint; choose another directory")
+        raise AlreadyExistsError(
+            f"{target!r} exists and is no checkpoint; choose another directory"
+        )
     draft = _new_draft(target)
     try:
         _write(handle.core, draft, metadata)
@@ -77,7 +81,9 @@ def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
                 _share(core, segment, segment_path(draft, segment.id))
         changes = Changes(copy, durable=True)
         for partition, found in buffer_files.records(copy).items():
-            changes.set_note(buffer_files.KIND, partition, _buffer_copy(core, partition, found, draft))
+            changes.set_note(
+                buffer_files.KIND, partition, _buffer_copy(core, partition, found, draft)
+            )
         origin = {"store": changes.state.store, "next_sample": changes.next_sample}
         changes.set_note(KIND, "", {**origin, "metadata": metadata})
         transfer.make_independent(changes)
@@ -102,7 +108,9 @@ def _buffer_copy(core: Core, partition: str, found: buffer_files.Record, target:
 def _share(core: Core, segment: SegmentUsage, target: str) -> None:
     source = segment_path(core.path, segment.id)
     if core.reader.size(segment.id) < segment.size:
-        raise DamagedError(f"segment {source} is truncated; run `tqlite verify` to see what it held")
+        raise DamagedError(
+            f"segment {source} is truncated; run `tqlite verify` to see what it held"
+        )
     linked = False
     if core.host.mount.locks_trusted and not core.locks.appending(segment.id):
         with contextlib.suppress(OSError):  # Another filesystem, or one without links.
@@ -134,7 +142,9 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
         files.sync_path(f"{core.path}/segments")
         stack.enter_context(core.locks.buffers)
         stack.callback(buffer_files.remove_unrecorded, core)
-        buffers = {p: _buffer_copy(other, p, r, core.path) for p, r in buffer_files.records(source).items()}
+        buffers = {
+            p: _buffer_copy(other, p, r, core.path) for p, r in buffer_files.records(source).items()
+        }
         crashpoints.reached("checkpoint:linked")
         note = queries.note(source, KIND, "") or {}
         renumbered = dict(zip((segment.id for segment in live), numbers, strict=True))
@@ -144,13 +154,22 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
 
 
 def _replacement(
-    source: Database, segments: dict[int, int], buffers: dict[str, Any], note: dict[str, Any], as_checkpoint: bool
+    source: Database,
+    segments: dict[int, int],
+    buffers: dict[str, Any],
+    note: dict[str, Any],
+    as_checkpoint: bool,
 ) -> Callable[[Changes], None]:
     def change(changes: Changes) -> None:
         # An id never comes to mean another sample: only a store's own samples keep theirs.
         saved = queries.state(source)
-        own = (note.get("store"), note.get("next_sample")) == (changes.state.store, saved.next_sample)
-        transfer.replace_all(changes, source, segments, 0 if own or as_checkpoint else changes.next_sample)
+        own = (note.get("store"), note.get("next_sample")) == (
+            changes.state.store,
+            saved.next_sample,
+        )
+        transfer.replace_all(
+            changes, source, segments, 0 if own or as_checkpoint else changes.next_sample
+        )
         for partition in {*buffer_files.records(changes.db), *buffers}:
             changes.set_note(buffer_files.KIND, partition, buffers.get(partition))
         if as_checkpoint:

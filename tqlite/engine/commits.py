@@ -45,7 +45,9 @@ class Committer:
         self._queue: collections.deque[Pending] = collections.deque()
         self._leader = threading.Lock()
 
-    def put(self, puts: Sequence[Callable[[], Put]], *, durable: bool) -> list[Stored | BaseException]:
+    def put(
+        self, puts: Sequence[Callable[[], Put]], *, durable: bool
+    ) -> list[Stored | BaseException]:
         core = self._core
         own = [Pending(durable or core.host.shared) for _ in puts]
         try:
@@ -62,15 +64,19 @@ class Committer:
             return [pending.outcome for pending in own]  # type: ignore[misc]
         finally:
             for pending in own:
-                pending.outcome = pending.outcome or _INTERRUPTED
-                core.appender.release(pending.lease)
+                pending.outcome = (
+                    _INTERRUPTED  # For a later leader. An error here would be a cycle.
+                )
+                core.appender.release(pending.lease, used=pending.staged is not None)
 
     def _lead(self, group: list[Pending]) -> None:
         try:
             self._commit(group)
         except BaseException as error:
             for pending in group:
-                pending.outcome = pending.outcome or (error if isinstance(error, Exception) else _INTERRUPTED)
+                pending.outcome = pending.outcome or (
+                    error if isinstance(error, Exception) else _INTERRUPTED
+                )
             if not isinstance(error, Exception):
                 raise
 
@@ -106,7 +112,7 @@ class Committer:
 
         Their rows wait in an unnamed file until all their values are written.
         """
-        core, lease, count, parts = self._core, Lease(), 0, 0
+        core, lease, count, parts, staged_all = self._core, Lease(), 0, 0, False
         durable = durable or core.host.shared
         try:
             with tempfile.SpooledTemporaryFile(8 << 20, dir=core.path) as spool:
@@ -116,6 +122,7 @@ class Committer:
                     packed = marshal.dumps(vars(staged) | {"tags": None, "layouts": specs})
                     spool.write(len(packed).to_bytes(8, "little") + packed)
                     count, parts = count + len(put.keys), parts + 1
+                staged_all = True
                 if durable:
                     sync(lease)
 
@@ -131,7 +138,7 @@ class Committer:
                 core.write(change, durable=durable)
             return count
         finally:
-            core.appender.release(lease)
+            core.appender.release(lease, used=staged_all)
 
 
 _INTERRUPTED = DiskError("the thread that was committing this put was interrupted; put it again")

@@ -85,7 +85,9 @@ class Compactor:
     def _empty(self, group: list[SegmentUsage]) -> None:
         core, victims = self._core, np.array([segment.id for segment in group])
         lowest, last = min(s.first for s in group), max(s.last for s in group)
-        tables = {(used.part, CLEARED if used.cleared else LIVE) for used in core.read(queries.usage)}
+        tables = {
+            (used.part, CLEARED if used.cleared else LIVE) for used in core.read(queries.usage)
+        }
         for part, table in sorted(tables):
             first = lowest
             while (rows := core.read(queries.page, part, table, first, last)).keys:
@@ -123,7 +125,9 @@ class Compactor:
             for half in np.array_split(chosen, 2) if len(chosen) > 1 else ():
                 self._copy_values(extents, half, itemsize)
             return
-        segment, offset = self._appender.append(buffers, int(sizes.sum()), self._lease, durable=True)
+        segment, offset = self._appender.append(
+            buffers, int(sizes.sum()), self._lease, durable=True
+        )
         extents[chosen, HEAD] = (source[:, HEAD] & CHECKSUM_MASK) | (segment << 32)
         extents[chosen, OFFSET] = offset + sizes.cumsum() - sizes
         extents[chosen, SIZE] = sizes
@@ -139,7 +143,9 @@ class Compactor:
             for part, table, old, extents in self._moved:
                 now = queries.by_numbers(changes.db, part, old.numbers, table)
                 plans = dict(zip(old.numbers, zip(old.extents, extents, strict=True), strict=True))
-                same = now.take([at for at, n in enumerate(now.numbers) if now.extents[at] == plans[n][0]])
+                same = now.take(
+                    [at for at, n in enumerate(now.numbers) if now.extents[at] == plans[n][0]]
+                )
                 if same.keys:
                     changes.move(part, table, same, [plans[number][1] for number in same.numbers])
 

@@ -102,7 +102,9 @@ class Core:
             self.state = self._making_room(lambda: self.read(queries.state))
             if alone and self.state.unsynced_since is not None:
                 if self.read(recovery.lost_data, self.reader):
-                    log.warning("%s: a power cut lost the puts made since the last flush", self.path)
+                    log.warning(
+                        "%s: a power cut lost the puts made since the last flush", self.path
+                    )
                     self._making_room(lambda: self._commit(self._roll_back, True, settle=False))
                 else:
                     with contextlib.suppress(DiskError):  # A full disk still opens.
@@ -118,7 +120,9 @@ class Core:
         changes.roll_back_unsynced()
         changes.mark_synced()
 
-    def write(self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False) -> T:
+    def write(
+        self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
+    ) -> T:
         """Run and commit `change`. One that is `freeing` may spend the reserve of a full disk."""
         self.attach()
         with self.locks.commit:
@@ -189,7 +193,9 @@ class Core:
                 last.callback(self.reader.forget)
                 if self.host.writing:
                     last.enter_context(self.locks.commit)
-                    with contextlib.suppress(OSError):  # The log keeps what a full disk cannot take.
+                    with contextlib.suppress(
+                        OSError
+                    ):  # The log keeps what a full disk cannot take.
                         self.checkpoint()
                 with self.catalog.lock:
                     self.closed = True

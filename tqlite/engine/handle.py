@@ -77,10 +77,16 @@ class Handle:
         self._abandon = weakref.finalize(self, registry.abandon, self._engine)
         self._abandon.atexit = False
         try:
-            if options.readonly or self.core.host.shared:  # A host takes the store at its first write.
+            if (
+                options.readonly or self.core.host.shared
+            ):  # A host takes the store at its first write.
                 self.core.check_for_reading()
                 if (age := self.core.host.publication_age()) is not None:
-                    log.warning("%s has a writer on another host; reading what it published %.0f s ago", self.path, age)
+                    log.warning(
+                        "%s has a writer on another host; reading what it published %.0f s ago",
+                        self.path,
+                        age,
+                    )
             else:
                 self.writer.core.attach()
         except BaseException:
@@ -155,30 +161,31 @@ class Handle:
         """Prepare and commit puts together. Each succeeds or fails by itself."""
         engine = self.writer
         outcomes = engine.committer.put(puts, durable=self.options.sync)
-        if any(isinstance(outcome, OSError) for outcome in outcomes):
-            engine.core.appender.seal()  # So that the space a failed put took can come back.
-            engine.upkeep.tidy()
+        if any(isinstance(outcome, BaseException) for outcome in outcomes):
+            engine.upkeep.tidy()  # The space that a failed put took comes back.
         engine.upkeep.after_write()
         return outcomes
 
     def put(self, put: Put) -> Stored:
-        [outcome] = self.put_many([lambda: put])
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
+        outcomes = self.put_many([lambda: put])
+        if isinstance(outcomes[0], Stored):
+            return outcomes[0]
+        raise outcomes.pop()  # type: ignore[misc]  # Not held by this frame, which it refers to.
 
     def put_stream(self, puts: Iterable[Put]) -> int:
         engine = self.writer
         try:
             return engine.committer.put_stream(puts, durable=self.options.sync)
-        except BaseException:
-            engine.core.appender.seal()
-            raise
         finally:
             engine.upkeep.tidy()
             engine.upkeep.start()
 
-    def clear(self, partition: str, find: Callable[[Database, int, Any], queries.Rows], wanted: Sequence[Any]) -> int:
+    def clear(
+        self,
+        partition: str,
+        find: Callable[[Database, int, Any], queries.Rows],
+        wanted: Sequence[Any],
+    ) -> int:
         """Clear the samples that `find` gives for distinct keys or ids, and count them."""
 
         def change(changes: Changes) -> int:
@@ -196,7 +203,9 @@ class Handle:
             if error.errno != errno.ENOSPC or len(wanted) < 2:
                 raise
         half = len(wanted) // 2  # The disk is too full to commit them all at once.
-        return self.clear(partition, find, wanted[:half]) + self.clear(partition, find, wanted[half:])
+        return self.clear(partition, find, wanted[:half]) + self.clear(
+            partition, find, wanted[half:]
+        )
 
     def clear_partition(self, partition: str, *, unlist: bool = True) -> None:
         limit = 1 << 40

@@ -59,7 +59,10 @@ class Host:
         [generation] = listing["owner"][-1]
         details = {"name": "an unknown host", "pid": None, "host": None, "locks_trusted": False}
         # It is empty for a moment after it is made, and deleted soon after it has a successor.
-        with contextlib.suppress(OSError, ValueError), open(self._file("owner", generation)) as file:
+        with (
+            contextlib.suppress(OSError, ValueError),
+            open(self._file("owner", generation)) as file,
+        ):
             details.update(json.load(file))
         published = listing["published"][-1] if listing["published"] else None
         closed = (generation,) in listing["closed"]
@@ -186,7 +189,9 @@ class Host:
             raise
         crashpoints.reached("takeover:carried")
         for name in os.listdir(self._directory):
-            if name.startswith("catalog-") and name not in [os.path.basename(new) + s for s in ("", *SIDE_FILES)]:
+            if name.startswith("catalog-") and name not in [
+                os.path.basename(new) + s for s in ("", *SIDE_FILES)
+            ]:
                 files.remove(os.path.join(self._directory, name))
         listing = self._listing()
         for kind in ("owner", "closed"):

@@ -12,6 +12,8 @@ from tqlite.catalog.connection import Database
 from tqlite.catalog.schema import CLEARED, ID_BITS, ID_MASK
 from tqlite.disk.segments import SIZE, slices
 from tqlite.engine import buffer_files, compaction
+from tqlite.engine.core import Core
+from tqlite.errors import SegmentMissingError
 from tqlite.engine.handle import Handle
 from tqlite.engine.reclaim import collect_orphans, reclaim
 from tqlite.engine.verification import Progress
@@ -30,9 +32,11 @@ def compact(handle: Handle, *, compress: bool = False, progress: Progress | None
     collect_orphans(core)
     reclaim(core)
     with core.locks.compaction:
-        sealed = compaction.candidates(core)
+        sealed = [_measured(core, segment) for segment in compaction.candidates(core)]
         small = sum(s.live < s.size or 2 * s.size < limit for s in sealed) > 1
-        chosen = [s for s in sealed if compress or s.live < s.size or (small and 2 * s.size < limit)]
+        chosen = [
+            s for s in sealed if compress or s.live < s.size or (small and 2 * s.size < limit)
+        ]
         done, total = 0, sum(segment.live for segment in chosen)
 
         def moved(size: int) -> None:
@@ -47,6 +51,14 @@ def compact(handle: Handle, *, compress: bool = False, progress: Progress | None
     engine.upkeep.start()
 
 
+def _measured(core: Core, segment: queries.SegmentUsage) -> queries.SegmentUsage:
+    """With what a killed writer appended and never committed."""
+    try:
+        return segment._replace(size=max(segment.size, core.reader.size(segment.id)))
+    except SegmentMissingError:
+        return segment
+
+
 def drop_cleared(handle: Handle, partition: str | None, where: Test | None) -> int:
     """Forget the cleared samples that match, and count them."""
     count = 0
@@ -57,7 +69,9 @@ def drop_cleared(handle: Handle, partition: str | None, where: Test | None) -> i
         ):
             first = (page[-1][0] & ID_MASK) + 1
             decoded = tags.decode([tag for _, tag in page])
-            numbers = [row for (row, _), tag in zip(page, decoded, strict=True) if not where or where(tag)]
+            numbers = [
+                row for (row, _), tag in zip(page, decoded, strict=True) if not where or where(tag)
+            ]
             count += _drop(handle, numbers)
     return count
 
@@ -93,7 +107,9 @@ def _stored_sizes(db: Database, numbers: list[int]) -> list[int]:
     table = queries.by_numbers(db, numbers[0] >> ID_BITS, numbers, CLEARED).table()
     sizes = np.zeros(table.size, np.int64)
     for layout, positions, matrix in table.groups:
-        sizes[slice(None) if positions is None else positions] = matrix[:, layout.starts + SIZE].sum(1)
+        sizes[slice(None) if positions is None else positions] = matrix[
+            :, layout.starts + SIZE
+        ].sum(1)
     return sizes.tolist()  # type: ignore[no-any-return]
 
 

@@ -42,7 +42,8 @@ class ValueReader:
             column.extents,
             field.itemsize,
             verify=self._verify,
-            checksums=field.dtype == OBJECT,  # Cheap beside decoding, and keeps damage from the decoder.
+            checksums=field.dtype
+            == OBJECT,  # Cheap beside decoding, and keeps damage from the decoder.
             mapped=self._mapped,
         )
 

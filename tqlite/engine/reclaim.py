@@ -67,10 +67,17 @@ def collect_orphans(core: Core) -> None:
     on_disk = segment_files(core.path)  # First: a segment is in the catalog before it is on disk.
     known = {segment.id for segment in core.read(queries.segments)}
     for number in on_disk:
-        if number not in known and not core.locks.appending(number) and not core.locks.pinned(number):
+        if (
+            number not in known
+            and not core.locks.appending(number)
+            and not core.locks.pinned(number)
+        ):
             files.remove(segment_path(core.path, number))
     for folder in (core.path, os.path.join(core.path, "hosts")):
         with contextlib.suppress(FileNotFoundError):
             for entry in list(os.scandir(folder)):
-                if entry.name.endswith(".tmp") and time.time() - entry.stat().st_mtime > _STALE_DRAFT:
+                if (
+                    entry.name.endswith(".tmp")
+                    and time.time() - entry.stat().st_mtime > _STALE_DRAFT
+                ):
                     files.remove(entry.path)

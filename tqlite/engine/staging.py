@@ -50,7 +50,9 @@ class Put:
         if given_tags is None:
             return cls(partition, keys, [{} for _ in keys], [tags.EMPTY] * len(keys))
         if not isinstance(given_tags, Sequence) or isinstance(given_tags, str):
-            raise InvalidInputError(f"tags must be a list with one dict a key, not {brief(given_tags)}")
+            raise InvalidInputError(
+                f"tags must be a list with one dict a key, not {brief(given_tags)}"
+            )
         if len(given_tags) != len(keys):
             raise InvalidInputError(
                 f"the length of keys ({len(keys)}) does not match the length of tags ({len(given_tags)})"
@@ -82,7 +84,15 @@ def stage(core: Core, put: Put, lease: Lease, *, durable: bool) -> Staged:
     crashpoints.reached("put:written")
     layouts, extents = _pack(placed, len(put.keys))
     return Staged(
-        put.partition, put.keys, put.tags, put.tag_texts, layouts, extents, seen, put.ids, put.cleared
+        put.partition,
+        put.keys,
+        put.tags,
+        put.tag_texts,
+        layouts,
+        extents,
+        seen,
+        put.ids,
+        put.cleared,
     )
 
 
@@ -100,12 +110,17 @@ def _append(
     overlapped = threads.start(_checksums, blocks) if size >= _THREADED else None
     stored = blocks
     if compressed:
-        stored = [_compressed(b) if compressed is True or b.field[0][0] in compressed else b for b in blocks]
+        stored = [
+            _compressed(b) if compressed is True or b.field[0][0] in compressed else b
+            for b in blocks
+        ]
         size = sum(sum(block.sizes) for block in stored)
     buffers = [buffer for block in stored for buffer in block.data]
     segment, offset = core.appender.append(buffers, size, lease, durable=durable)
     placed: list[_Placed] = []
-    for block, checksums in zip(stored, overlapped.result() if overlapped else _checksums(blocks), strict=True):
+    for block, checksums in zip(
+        stored, overlapped.result() if overlapped else _checksums(blocks), strict=True
+    ):
         offsets = list(accumulate(block.sizes, initial=offset))
         offset = offsets.pop()
         words = [checksums, repeat(segment, len(offsets)), offsets, block.sizes, *block.dims]
@@ -126,7 +141,9 @@ def _pack(placed: list[_Placed], count: int) -> tuple[list[Layout], list[bytes]]
     for entry in placed:
         parts.setdefault(entry[0], []).append(entry)
     if len(parts) > MAX_FIELDS:
-        raise InvalidInputError(f"a put has at most {MAX_FIELDS} fields, and this one has {len(parts)}")
+        raise InvalidInputError(
+            f"a put has at most {MAX_FIELDS} fields, and this one has {len(parts)}"
+        )
     if sum(len(entry[1]) for entry in placed) == count * len(parts):  # All rows are alike.
         layout = layout_of(tuple(parts))
         words = [word for field in layout.fields for word in _joined(parts[field])]
@@ -145,4 +162,6 @@ def _pack(placed: list[_Placed], count: int) -> tuple[list[Layout], list[bytes]]
 def _joined(entries: list[_Placed]) -> list[Iterable[int]]:
     if len(entries) == 1:
         return entries[0][2]
-    return [chain.from_iterable(word) for word in zip(*(entry[2] for entry in entries), strict=True)]
+    return [
+        chain.from_iterable(word) for word in zip(*(entry[2] for entry in entries), strict=True)
+    ]

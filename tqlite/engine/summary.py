@@ -34,7 +34,9 @@ def partitions(db: Database, *, cleared: bool = False) -> dict[str, dict[str, An
     for partition in queries.partitions(db):
         if partition.listed or cleared:
             own = by_partition.get(partition.id, [])
-            layouts = [used.layout for used in own if used.samples and (cleared or not used.cleared)]
+            layouts = [
+                used.layout for used in own if used.samples and (cleared or not used.cleared)
+            ]
             fields = sorted({name for layout in layouts for name in layout.names})
             found[partition.name] = {**_totals(own), "fields": fields}
     return found
@@ -68,7 +70,11 @@ def info(handle: Handle) -> dict[str, Any]:
             "raw_bytes": sum(used.raw for used in usage),
             "catalog_bytes": queries.size(db),
             "segments": count,
-            "compression": dict.fromkeys(setting, "zstd") if isinstance(setting, list) else "zstd" if setting else None,
+            "compression": dict.fromkeys(setting, "zstd")
+            if isinstance(setting, list)
+            else "zstd"
+            if setting
+            else None,
             "keep_cleared": bool(state.keep_cleared),
             "partitions": partitions(db),
             "views": {name: view["partition"] for name, view in queries.notes(db, "view").items()},
@@ -82,4 +88,8 @@ def info(handle: Handle) -> dict[str, Any]:
     if owner:
         writer |= {"host": owner["name"], "pid": owner["pid"], "closed": owner["closed"]}
     disk = "shared" if host.shared and host.mount.local else host.mount.kind
-    return handle.read(read) | {"disk": disk, "writer": writer, "publication_age": host.publication_age()}
+    return handle.read(read) | {
+        "disk": disk,
+        "writer": writer,
+        "publication_age": host.publication_age(),
+    }

@@ -54,11 +54,15 @@ def _problems(core: Core, progress: Progress) -> Iterator[Problem]:
                 first = rows.ids[-1] + 1
                 ledger.count(partition.id, table == CLEARED, rows.layouts, rows.extents, +1)
                 yield from _damaged_tags(partition.name, rows)
-                reader = ValueReader(core.reader, partition.name, rows.keys.__getitem__, verify=True)
+                reader = ValueReader(
+                    core.reader, partition.name, rows.keys.__getitem__, verify=True
+                )
                 for column in _pieces(rows):
                     for row, cause in reader.failures(column, lambda *_: None):
                         message = reader.located(column, row, cause)
-                        yield Problem(message, partition.name, rows.keys[row], shown(column.field.path))
+                        yield Problem(
+                            message, partition.name, rows.keys[row], shown(column.field.path)
+                        )
                     done += int(column.extents[:, SIZE].sum())
                     progress(done, max(done, total))
     for name, found in core.read(buffer_files.records).items():
@@ -67,8 +71,14 @@ def _problems(core: Core, progress: Progress) -> Iterator[Problem]:
                 yield Problem(message, name, None, shown(field.path))
     ledger.add_up()
     live = {segment.id: segment.live for segment in core.read(queries.segments) if segment.live}
-    counts = {(u.part, u.cleared, u.layout): [u.samples, u.stored, u.raw] for u in core.read(queries.usage) if u.samples}
-    agreed = live == {id: size for id, size in ledger.live.items() if size} and counts == ledger.layouts
+    counts = {
+        (u.part, u.cleared, u.layout): [u.samples, u.stored, u.raw]
+        for u in core.read(queries.usage)
+        if u.samples
+    }
+    agreed = (
+        live == {id: size for id, size in ledger.live.items() if size} and counts == ledger.layouts
+    )
     if not agreed and core.read(queries.version) == version:  # Writers move both while we count.
         yield Problem("the catalog is damaged: its totals do not match its rows")
 
@@ -90,4 +100,6 @@ def _damaged_tags(partition: str, rows: Rows) -> Iterator[Problem]:
             try:
                 tags.decode([text])
             except DamagedError:
-                yield Problem(f"the tag of key {key!r} in partition {partition!r} is damaged", partition, key)
+                yield Problem(
+                    f"the tag of key {key!r} in partition {partition!r} is damaged", partition, key
+                )

@@ -43,7 +43,9 @@ def until(handle: Handle, look: Callable[[], T | None], timeout: float | None, w
             return found
 
 
-async def until_async(handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str) -> T:
+async def until_async(
+    handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str
+) -> T:
     """As `until`. A waiter holds no thread between looks, and stops when it is cancelled."""
     import asyncio
 

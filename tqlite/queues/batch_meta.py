@@ -34,19 +34,32 @@ class BatchMeta:
         custom_meta: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         self.global_indexes, self.partition_ids = list(global_indexes), list(partition_ids)
-        self.field_schema: Schema = {name: dict(entry) for name, entry in (field_schema or {}).items()}
+        self.field_schema: Schema = {
+            name: dict(entry) for name, entry in (field_schema or {}).items()
+        }
         status = np.zeros(self.size) if production_status is None else production_status
         self.production_status = np.array(status, np.int8)
         self.extra_info = dict(extra_info or {})
-        self.custom_meta = list(map(dict, custom_meta)) if custom_meta else [{} for _ in range(self.size)]
-        sized = {name: getattr(self, name) for name in ("partition_ids", "production_status", "custom_meta")}
-        sized |= {f"{SHAPES} of {n!r}": e[SHAPES] for n, e in self.field_schema.items() if e.get(SHAPES) is not None}
+        self.custom_meta = (
+            list(map(dict, custom_meta)) if custom_meta else [{} for _ in range(self.size)]
+        )
+        sized = {
+            name: getattr(self, name)
+            for name in ("partition_ids", "production_status", "custom_meta")
+        }
+        sized |= {
+            f"{SHAPES} of {n!r}": e[SHAPES]
+            for n, e in self.field_schema.items()
+            if e.get(SHAPES) is not None
+        }
         for what, values in sized.items():
             self._check_length(what, len(values))
 
     def _check_length(self, what: str, length: int) -> None:
         if length != self.size:
-            raise InvalidInputError(f"Length mismatch: {what} has length {length}, and the batch size is {self.size}")
+            raise InvalidInputError(
+                f"Length mismatch: {what} has length {length}, and the batch size is {self.size}"
+            )
 
     @classmethod
     def empty(cls, extra_info: Mapping[str, Any] | None = None) -> "BatchMeta":
@@ -144,12 +157,16 @@ class BatchMeta:
 
     def select_fields(self, field_names: Iterable[str]) -> "BatchMeta":
         made = self.copy()
-        made.field_schema = {name: made.field_schema[name] for name in field_names if name in made.field_schema}
+        made.field_schema = {
+            name: made.field_schema[name] for name in field_names if name in made.field_schema
+        }
         return made
 
     def __getitem__(self, item: int | slice) -> "BatchMeta":
         positions = range(self.size)
-        return self.select_samples(positions[item] if isinstance(item, slice) else [positions[operator.index(item)]])
+        return self.select_samples(
+            positions[item] if isinstance(item, slice) else [positions[operator.index(item)]]
+        )
 
     def chunk(self, chunks: int) -> list["BatchMeta"]:
         return [self.select_samples(part) for part in even_parts(self.size, chunks)]
@@ -173,7 +190,9 @@ class BatchMeta:
             return (self or other or self).copy()
         for name in ("global_indexes", "partition_ids"):
             if getattr(self, name) != getattr(other, name):
-                raise InvalidInputError(f"a union is of the same samples, and these {name} do not match")
+                raise InvalidInputError(
+                    f"a union is of the same samples, and these {name} do not match"
+                )
         made, more = self.copy(), other.copy()
         made.field_schema |= more.field_schema
         made.production_status &= more.production_status
@@ -207,6 +226,10 @@ class _Samples(Sequence[SampleView]):
         meta, fields = self._meta, {}
         for name, entry in meta.field_schema.items():
             shape = entry[SHAPES][at] if entry.get(SHAPES) is not None else entry.get("shape")
-            fields[name] = MappingProxyType({k: v for k, v in entry.items() if k != SHAPES} | {"shape": shape})
+            fields[name] = MappingProxyType(
+                {k: v for k, v in entry.items() if k != SHAPES} | {"shape": shape}
+            )
         tag, status = MappingProxyType(meta.custom_meta[at]), int(meta.production_status[at])
-        return SampleView(meta.global_indexes[at], meta.partition_ids[at], status, tag, MappingProxyType(fields))
+        return SampleView(
+            meta.global_indexes[at], meta.partition_ids[at], status, tag, MappingProxyType(fields)
+        )

@@ -37,7 +37,9 @@ def get_client() -> "TransferQueueClient":
 class TransferQueueClient:
     """Usable from any thread, and picklable. Each method has an `async_` twin."""
 
-    def __init__(self, client_id: str = "", controller_info: Any = None, *, store: Store | None = None) -> None:
+    def __init__(
+        self, client_id: str = "", controller_info: Any = None, *, store: Store | None = None
+    ) -> None:
         self.client_id, self.store = client_id, current_store() if store is None else store
 
     @property
@@ -48,22 +50,41 @@ class TransferQueueClient:
         """A client holds nothing of its own: `tqlite.close` closes the store."""
 
     def _request(
-        self, data_fields: Any, batch_size: int, partition_id: str, task_name: str | None, config: Mapping[str, Any] | None
+        self,
+        data_fields: Any,
+        batch_size: int,
+        partition_id: str,
+        task_name: str | None,
+        config: Mapping[str, Any] | None,
     ) -> tuple[Callable[[], BatchMeta | None], str]:
         """One try at a batch, which gives None to wait; and what is waited for."""
-        partition, fields = names.check_name(partition_id, "partition"), names.check_names(data_fields, "field name")
+        partition, fields = (
+            names.check_name(partition_id, "partition"),
+            names.check_names(data_fields, "field name"),
+        )
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise InvalidInputError(f"batch_size must be a positive integer, not {brief(batch_size)}")
+            raise InvalidInputError(
+                f"batch_size must be a positive integer, not {brief(batch_size)}"
+            )
         task = names.check_name(task_name, "task_name")
         polling, sampler = settings.current(self._handle)
         paths: list[names.Path] = [(name,) for name in fields]
-        request = dispatch.Request(self._handle, partition, task, paths, int(batch_size), sampler, dict(config or {}))
+        request = dispatch.Request(
+            self._handle, partition, task, paths, int(batch_size), sampler, dict(config or {})
+        )
 
         def attempt() -> BatchMeta | None:
             rows = request.attempt()
-            return (BatchMeta() if polling else None) if rows is None else _meta(partition, rows, fields, ready=True)
+            return (
+                (BatchMeta() if polling else None)
+                if rows is None
+                else _meta(partition, rows, fields, ready=True)
+            )
 
-        return attempt, f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition {partition!r}"
+        return (
+            attempt,
+            f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition {partition!r}",
+        )
 
     def get_meta(
         self,
@@ -82,19 +103,42 @@ class TransferQueueClient:
         whole partition and consumes nothing; "insert" makes `batch_size` empty samples to put into.
         """
         if mode == "fetch":
-            attempt, what = self._request(data_fields, batch_size, partition_id, task_name, sampling_config)
+            attempt, what = self._request(
+                data_fields, batch_size, partition_id, task_name, sampling_config
+            )
             found = attempt()
-            return waiting.until(self._handle, attempt, _timeout(timeout), what) if found is None else found
-        partition, fields = names.check_name(partition_id, "partition"), names.check_names(data_fields or (), "field name")
+            return (
+                waiting.until(self._handle, attempt, _timeout(timeout), what)
+                if found is None
+                else found
+            )
+        partition, fields = (
+            names.check_name(partition_id, "partition"),
+            names.check_names(data_fields or (), "field name"),
+        )
         if mode == "insert":
-            meta = _meta(partition, self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows, [], ready=False)
+            meta = _meta(
+                partition,
+                self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows,
+                [],
+                ready=False,
+            )
             meta.field_schema = {name: schemas.entry() for name in fields}
             return meta
         if mode != "force_fetch":
-            raise InvalidInputError(f"mode must be 'fetch', 'force_fetch' or 'insert', not {brief(mode)}")
+            raise InvalidInputError(
+                f"mode must be 'fetch', 'force_fetch' or 'insert', not {brief(mode)}"
+            )
         rows = self._handle.read(_all_rows, partition)
-        present = [name for name in fields if any(name in layout.names for layout in set(rows.layouts))]
-        return _meta(partition, rows, present, ready=[bool(fields) and layout.names.issuperset(fields) for layout in rows.layouts])
+        present = [
+            name for name in fields if any(name in layout.names for layout in set(rows.layouts))
+        ]
+        return _meta(
+            partition,
+            rows,
+            present,
+            ready=[bool(fields) and layout.names.issuperset(fields) for layout in rows.layouts],
+        )
 
     async def async_get_meta(
         self,
@@ -110,19 +154,29 @@ class TransferQueueClient:
         """As `get_meta`. While it waits it holds no thread, and can be cancelled."""
         if mode != "fetch":
             return await twin(self.get_meta)(data_fields, batch_size, partition_id, mode)
-        attempt, what = await twin(self._request)(data_fields, batch_size, partition_id, task_name, sampling_config)
+        attempt, what = await twin(self._request)(
+            data_fields, batch_size, partition_id, task_name, sampling_config
+        )
         return await waiting.until_async(self._handle, attempt, _timeout(timeout), what)
 
     def put(
-        self, data: TensorDict, metadata: BatchMeta | None = None, partition_id: str | None = None, data_parser: kv.Parser = None
+        self,
+        data: TensorDict,
+        metadata: BatchMeta | None = None,
+        partition_id: str | None = None,
+        data_parser: kv.Parser = None,
     ) -> BatchMeta:
         """Add fields to the samples of `metadata`, or without it put new samples under made-up keys."""
         if metadata is None:
             if partition_id is None:
                 raise InvalidInputError("partition_id must be provided if metadata is not given")
             if not getattr(data, "batch_size", None):
-                raise InvalidTypeError(f"data must be a TensorDict with a batch dimension, not {brief(data)}")
-            put = kv.prepare(self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser)
+                raise InvalidTypeError(
+                    f"data must be a TensorDict with a batch dimension, not {brief(data)}"
+                )
+            put = kv.prepare(
+                self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser
+            )
             rows = self._handle.put(put).rows
             return _meta(partition_id, rows, kv.common_names(rows.layouts), ready=True)
         if not metadata:
@@ -145,9 +199,16 @@ class TransferQueueClient:
         puts = []
         for partition, positions in meta.positions_by_partition().items():
             ids = [meta.global_indexes[at] for at in positions]
-            put = Put.checked(self.kv_retrieve_keys(ids, partition), partition, [meta.custom_meta[at] for at in positions])
+            put = Put.checked(
+                self.kv_retrieve_keys(ids, partition),
+                partition,
+                [meta.custom_meta[at] for at in positions],
+            )
             own = columns if len(ids) == meta.size else parser.some_rows(columns, positions)
-            put.ids, put.blocks = ids, encode.blocks(own, allow_pickle=self._handle.options.allow_pickle)
+            put.ids, put.blocks = (
+                ids,
+                encode.blocks(own, allow_pickle=self._handle.options.allow_pickle),
+            )
             puts.append(put)
         if len(puts) == 1:
             self._handle.put(puts[0])
@@ -159,28 +220,43 @@ class TransferQueueClient:
         if not metadata or not metadata.field_schema:
             return TensorDict({}, batch_size=0)
         wanted = metadata.field_names
-        data = kv.read(self._handle, lambda: self._handle.read(_plan, metadata), [(name,) for name in wanted])
+        data = kv.read(
+            self._handle, lambda: self._handle.read(_plan, metadata), [(name,) for name in wanted]
+        )
         if missing := sorted(set(wanted).difference(data.keys())):
-            raise FieldNotFoundError(f"fields {listed(missing)} were not found in all samples of this meta")
+            raise FieldNotFoundError(
+                f"fields {listed(missing)} were not found in all samples of this meta"
+            )
         return data
 
     def clear_samples(self, metadata: BatchMeta) -> None:
         for partition, positions in metadata.positions_by_partition().items():
-            self._handle.clear(partition, queries.by_ids, sorted({metadata.global_indexes[at] for at in positions}))
+            self._handle.clear(
+                partition, queries.by_ids, sorted({metadata.global_indexes[at] for at in positions})
+            )
 
     def clear_partition(self, partition_id: str) -> None:
         self.store.clear_partition(partition_id)
         dispatch.forget_partition(self._handle, partition_id)
 
     def get_partition_list(self) -> list[str]:
-        return [partition.name for partition in self._handle.read(queries.partitions) if partition.listed]
+        return [
+            partition.name
+            for partition in self._handle.read(queries.partitions)
+            if partition.listed
+        ]
 
     def kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
         return self.store.kv_list(partition_id)
 
-    def kv_retrieve_meta(self, keys: str | Sequence[str], partition_id: str, create: bool = False) -> BatchMeta:
+    def kv_retrieve_meta(
+        self, keys: str | Sequence[str], partition_id: str, create: bool = False
+    ) -> BatchMeta:
         """The meta of keys. It is empty if none of them exists, and an error if only some do."""
-        partition, keys = names.check_name(partition_id, "partition"), names.check_names(keys, "key")
+        partition, keys = (
+            names.check_name(partition_id, "partition"),
+            names.check_names(keys, "key"),
+        )
         if not keys:
             raise InvalidInputError("keys is an empty list")
         rows = self._handle.read(_rows_by_keys, partition, keys)
@@ -196,7 +272,9 @@ class TransferQueueClient:
     def kv_retrieve_keys(self, global_indexes: int | Sequence[int], partition_id: str) -> list[str]:
         ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]
         if not ids or not all(isinstance(id, int | np.integer) for id in ids):
-            raise InvalidTypeError(f"global_indexes must be an int or a non-empty list of them, not {brief(global_indexes)}")
+            raise InvalidTypeError(
+                f"global_indexes must be an int or a non-empty list of them, not {brief(global_indexes)}"
+            )
         return list(self._handle.read(_existing, partition_id, list(map(int, ids))).keys)
 
     def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> Status:
@@ -205,7 +283,15 @@ class TransferQueueClient:
 
         def query(db: Database) -> Status:
             found = queries.partition(db, partition_id)
-            layouts = {u.layout.id: u.layout for u in queries.usage(db, found.id) if u.samples and not u.cleared} if found else {}
+            layouts = (
+                {
+                    u.layout.id: u.layout
+                    for u in queries.usage(db, found.id)
+                    if u.samples and not u.cleared
+                }
+                if found
+                else {}
+            )
             has = {id: [name in layout.names for name in fields] for id, layout in layouts.items()}
             if not found or not fields or not has or not np.any(list(has.values()), 0).all():
                 return None, None
@@ -216,11 +302,18 @@ class TransferQueueClient:
 
     def check_production_status(self, data_fields: Sequence[str], partition_id: str) -> bool:
         """Whether the partition has samples, and all have these fields."""
-        paths: list[names.Path] = [(name,) for name in names.check_names(data_fields or (), "field name")]
+        paths: list[names.Path] = [
+            (name,) for name in names.check_names(data_fields or (), "field name")
+        ]
 
         def query(db: Database) -> bool:
             found = _filled(db, partition_id)
-            return found is not None and bool(paths) and len(kv.layouts_with(db, found.id, paths)) == len(kv.layouts_with(db, found.id, []))
+            return (
+                found is not None
+                and bool(paths)
+                and len(kv.layouts_with(db, found.id, paths))
+                == len(kv.layouts_with(db, found.id, []))
+            )
 
         return self._handle.read(query)
 
@@ -233,7 +326,9 @@ class TransferQueueClient:
                 return None, None
             ids = np.array([id for id, _ in tasks.ids_and_layouts(db, found.id)], np.int64)
             waiting = tasks.unconsumed(db, tasks.find(db, found.id, task_name), None, -1)
-            return torch.from_numpy(ids), torch.from_numpy(np.isin(ids, waiting, invert=True).astype(np.int8))
+            return torch.from_numpy(ids), torch.from_numpy(
+                np.isin(ids, waiting, invert=True).astype(np.int8)
+            )
 
         return self._handle.read(query)
 
@@ -242,7 +337,9 @@ class TransferQueueClient:
 
         def query(db: Database) -> bool:
             found = _filled(db, partition_id)
-            return found is not None and not tasks.unconsumed(db, tasks.find(db, found.id, task_name), None, 1)
+            return found is not None and not tasks.unconsumed(
+                db, tasks.find(db, found.id, task_name), None, 1
+            )
 
         return self._handle.read(query)
 
@@ -288,7 +385,10 @@ def _meta(partition: str, rows: Rows, fields: Sequence[str], *, ready: Any) -> B
     meta = BatchMeta()
     if count:
         meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
-        meta.field_schema, meta.custom_meta = schemas.of_table(rows.table(), fields), tags.decode(rows.tags)
+        meta.field_schema, meta.custom_meta = (
+            schemas.of_table(rows.table(), fields),
+            tags.decode(rows.tags),
+        )
         meta.production_status = np.full(count, ready, np.int8)
     return meta
 

@@ -63,7 +63,9 @@ class Request:
         """The next batch, now marked as consumed, or None if it is not ready."""
         with self.handle.writer.core.locks.tasks:  # Not the commit lock: a sampler is users' code.
             while True:
-                decision = self._built_in() if type(self.sampler) in BUILT_IN.values() else self._custom()
+                decision = (
+                    self._built_in() if type(self.sampler) in BUILT_IN.values() else self._custom()
+                )
                 if decision is None:
                     return None
                 rows = self.handle.write(lambda changes: self._commit(changes, decision))  # noqa: B023
@@ -78,8 +80,15 @@ class Request:
         granted = {} if self._rank is None else tasks.grants(db, task, _name(self._batch))
         if sum(used.samples for used in usage) < self.batch_size:
             return _Offer(granted=granted)
-        ready, reserved = tasks.unconsumed(db, task, [used.layout.id for used in usage], limit), tasks.reserved(db, task)
-        return _Offer([id for id in ready if id not in reserved] if reserved else ready, len(ready) == limit, granted)
+        ready, reserved = (
+            tasks.unconsumed(db, task, [used.layout.id for used in usage], limit),
+            tasks.reserved(db, task),
+        )
+        return _Offer(
+            [id for id in ready if id not in reserved] if reserved else ready,
+            len(ready) == limit,
+            granted,
+        )
 
     def _built_in(self) -> _Decision | None:
         """These take the oldest samples that will do, so they are shown only as many as they need."""
@@ -88,11 +97,17 @@ class Request:
             offer = self.handle.read(self._offer, limit)
             if own in offer.granted:
                 return _Decision(offer.granted[own], offer.granted[own], {own: offer.granted[own]})
-            dealt = {self._rank: offer.ready[: self.batch_size]} if len(offer.ready) >= self.batch_size else {}
+            dealt = (
+                {self._rank: offer.ready[: self.batch_size]}
+                if len(offer.ready) >= self.batch_size
+                else {}
+            )
             if isinstance(self.sampler, RememberingSampler):
                 dealt = self.sampler.deal(offer.ready, self.batch_size, self._rank, self)
             if dealt:
-                grants = {} if self._rank is None else {_name(rank): ids for rank, ids in dealt.items()}
+                grants = (
+                    {} if self._rank is None else {_name(rank): ids for rank, ids in dealt.items()}
+                )
                 return _Decision(dealt[self._rank], dealt[self._rank], grants)
             if not offer.more:
                 return None
@@ -101,16 +116,27 @@ class Request:
     def _custom(self) -> _Decision | None:
         sampler, offer = self.sampler, self.handle.read(self._offer, _ALL)
         before = load_state(self.handle, sampler)
-        if len(offer.ready) < self.batch_size and not sampler.has_cached_result(self.partition_id, self.task, self.config):
+        if len(offer.ready) < self.batch_size and not sampler.has_cached_result(
+            self.partition_id, self.task, self.config
+        ):
             return None
-        chosen, consumed = ([int(id) for id in ids] for ids in sampler(list(offer.ready), self.batch_size, partition=self, **self.config))
+        chosen, consumed = (
+            [int(id) for id in ids]
+            for ids in sampler(list(offer.ready), self.batch_size, partition=self, **self.config)
+        )
         after = settings.pack(self.handle, sampler.save_checkpoint())
         if strangers := sorted({*chosen, *consumed}.difference(offer.ready)):
-            if len(self.handle.read(rows_by_ids, self.partition_id, strangers).keys) < len(strangers):
-                raise InvalidInputError(f"the sampler chose indexes {listed(strangers)}, and not all of them exist")
+            if len(self.handle.read(rows_by_ids, self.partition_id, strangers).keys) < len(
+                strangers
+            ):
+                raise InvalidInputError(
+                    f"the sampler chose indexes {listed(strangers)}, and not all of them exist"
+                )
         if not chosen and after == before:
             return None
-        return _Decision(chosen, consumed if chosen else [], state=None if after == before else after)
+        return _Decision(
+            chosen, consumed if chosen else [], state=None if after == before else after
+        )
 
     def _commit(self, changes: Changes, decision: _Decision) -> Rows | None:
         """None if a chosen sample was cleared in the meantime."""
@@ -119,7 +145,9 @@ class Request:
             return None if decision.chosen else Rows()
         rows, own = queries.by_ids(changes.db, found.id, decision.chosen), _name(self._rank)
         if len(rows.keys) < len(decision.chosen):
-            tasks.revoke(changes, tasks.find(changes.db, found.id, self.task), _name(self._batch), own)
+            tasks.revoke(
+                changes, tasks.find(changes.db, found.id, self.task), _name(self._batch), own
+            )
             return None
         consumed = decision.consumed
         if consumed is not decision.chosen:

@@ -20,16 +20,22 @@ class BaseSampler(abc.ABC):
         self._states: dict[Any, Any] = {}
 
     @abc.abstractmethod
-    def sample(self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any) -> Choice:
+    def sample(
+        self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any
+    ) -> Choice:
         """Choose among the ready indexes. `kwargs` holds the caller's `sampling_config`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Choice:
         return self.sample(*args, **kwargs)
 
-    def has_cached_result(self, partition_id: str, task_name: str, sampling_config: dict[str, Any] | None = None) -> bool:
+    def has_cached_result(
+        self, partition_id: str, task_name: str, sampling_config: dict[str, Any] | None = None
+    ) -> bool:
         config = sampling_config or {}
         ranks = getattr(self, "_states", {}).get(partition_id, {}).get(task_name, {})
-        return config.get("dp_rank") is not None and config.get("batch_index") in ranks.get(config["dp_rank"], {})
+        return config.get("dp_rank") is not None and config.get("batch_index") in ranks.get(
+            config["dp_rank"], {}
+        )
 
     def clear_cache(self, partition_id: str) -> None:
         self._states.pop(partition_id, None)
@@ -44,7 +50,9 @@ class BaseSampler(abc.ABC):
 class SequentialSampler(BaseSampler):
     """The oldest samples first."""
 
-    def sample(self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any) -> Choice:
+    def sample(
+        self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any
+    ) -> Choice:
         return ready_indexes[:batch_size], ready_indexes[:batch_size]
 
 
@@ -52,19 +60,33 @@ class RememberingSampler(BaseSampler):
     """Callers with the same `dp_rank` and `batch_index` get the same samples."""
 
     @abc.abstractmethod
-    def deal(self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any) -> dict[Any, list[int]]:
+    def deal(
+        self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
+    ) -> dict[Any, list[int]]:
         """The samples of one batch by rank, or nothing if too few are ready."""
 
     def rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
         return config.get("dp_rank"), config.get("batch_index")
 
     def sample(
-        self, ready_indexes: list[int], batch_size: int, task_name: str = "", partition_id: str = "", *args: Any, **kwargs: Any
+        self,
+        ready_indexes: list[int],
+        batch_size: int,
+        task_name: str = "",
+        partition_id: str = "",
+        *args: Any,
+        **kwargs: Any,
     ) -> Choice:
         rank, batch = self.rank_and_batch(kwargs)
-        ranks = {} if rank is None else self._states.setdefault(partition_id, {}).setdefault(task_name, {})
+        ranks = (
+            {}
+            if rank is None
+            else self._states.setdefault(partition_id, {}).setdefault(task_name, {})
+        )
         if batch not in ranks.get(rank, {}):
-            for owner, chosen in self.deal(ready_indexes, batch_size, rank, kwargs.get("partition")).items():
+            for owner, chosen in self.deal(
+                ready_indexes, batch_size, rank, kwargs.get("partition")
+            ).items():
                 ranks.setdefault(owner, {})[batch] = chosen
         own = ranks.get(rank, {}).get(batch, [])
         return list(own), list(own)
@@ -74,9 +96,17 @@ class RankAwareSampler(RememberingSampler):
     """The oldest samples first, the same for all processes of a data-parallel rank."""
 
     def sample(  # type: ignore[override]
-        self, ready_indexes: list[int], batch_size: int, dp_rank: int | None = None, batch_index: int | None = None, *args: Any, **kwargs: Any
+        self,
+        ready_indexes: list[int],
+        batch_size: int,
+        dp_rank: int | None = None,
+        batch_index: int | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Choice:
-        return super().sample(ready_indexes, batch_size, *args, dp_rank=dp_rank, batch_index=batch_index, **kwargs)
+        return super().sample(
+            ready_indexes, batch_size, *args, dp_rank=dp_rank, batch_index=batch_index, **kwargs
+        )
 
     def rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
         rank, batch = super().rank_and_batch(config)
@@ -87,7 +117,9 @@ class RankAwareSampler(RememberingSampler):
             )
         return rank, batch
 
-    def deal(self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any) -> dict[Any, list[int]]:
+    def deal(
+        self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
+    ) -> dict[Any, list[int]]:
         return {dp_rank: ready[:batch_size]} if len(ready) >= batch_size else {}
 
 
@@ -102,7 +134,9 @@ class GRPOGroupNSampler(RememberingSampler):
         """The first groups that make `size` samples, or none if there are too few."""
         each = self.n_samples_per_prompt
         if size % each:
-            raise InvalidInputError(f"batch_size ({size}) must be a multiple of n_samples_per_prompt ({each})")
+            raise InvalidInputError(
+                f"batch_size ({size}) must be a multiple of n_samples_per_prompt ({each})"
+            )
         found: list[list[int]] = []
         run: list[int] = []
         for index in sorted(ready):
@@ -116,7 +150,9 @@ class GRPOGroupNSampler(RememberingSampler):
                     return found
         return []
 
-    def deal(self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any) -> dict[Any, list[int]]:
+    def deal(
+        self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
+    ) -> dict[Any, list[int]]:
         chosen = [index for group in self.groups(ready, batch_size) for index in group]
         return {dp_rank: chosen} if chosen else {}
 
@@ -134,23 +170,37 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
             raise InvalidInputError(f"dp_rank must be from 0 to {self.dp_size - 1}, not {rank}")
         return rank, config.get("batch_index", 0)
 
-    def deal(self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any) -> dict[Any, list[int]]:
+    def deal(
+        self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
+    ) -> dict[Any, list[int]]:
         self.groups([], batch_size)  # Refuses a size that would split a group between ranks.
-        groups, each = self.groups(ready, batch_size * self.dp_size), batch_size // self.n_samples_per_prompt
+        groups, each = (
+            self.groups(ready, batch_size * self.dp_size),
+            batch_size // self.n_samples_per_prompt,
+        )
         if not groups:
             return {}
         shares = [list(range(rank * each, (rank + 1) * each)) for rank in range(self.dp_size)]
         if partition is not None:
             tags = partition.get_custom_meta([index for group in groups for index in group])
-            weights = [sum(tags.get(index, {}).get("total_lengths", 1) for index in group) for group in groups]
+            weights = [
+                sum(tags.get(index, {}).get("total_lengths", 1) for index in group)
+                for group in groups
+            ]
             shares = _balanced(weights, self.dp_size)
-        return {rank: [index for at in sorted(share) for index in groups[at]] for rank, share in enumerate(shares)}
+        return {
+            rank: [index for at in sorted(share) for index in groups[at]]
+            for rank, share in enumerate(shares)
+        }
 
 
 def _balanced(weights: list[float], count: int) -> list[list[int]]:
     """Equal shares with close sums, by differencing: the most uneven rounds are laid against each other."""
     order = sorted(range(len(weights)), key=weights.__getitem__)
-    rounds = [[(weights[at], [at]) for at in order[start : start + count]] for start in range(0, len(order), count)]
+    rounds = [
+        [(weights[at], [at]) for at in order[start : start + count]]
+        for start in range(0, len(order), count)
+    ]
     while len(rounds) > 1:
         rounds.sort(key=lambda shares: shares[-1][0] - shares[0][0])
         pairs = zip(rounds.pop(), reversed(rounds.pop()), strict=True)
@@ -165,5 +215,6 @@ def _positive(name: str, value: int) -> int:
 
 
 BUILT_IN: dict[str, type[BaseSampler]] = {
-    kind.__name__: kind for kind in (SequentialSampler, RankAwareSampler, GRPOGroupNSampler, SeqlenBalancedSampler)
+    kind.__name__: kind
+    for kind in (SequentialSampler, RankAwareSampler, GRPOGroupNSampler, SeqlenBalancedSampler)
 }

@@ -16,8 +16,15 @@ SHAPES = "per_sample_shapes"
 Schema = dict[str, dict[str, Any]]
 
 
-def entry(dtype: Any = None, shape: Any = None, shapes: Any = None, *, objects: bool = False) -> dict[str, Any]:
-    described = {"dtype": dtype, "shape": shape, "is_nested": shapes is not None, "is_non_tensor": objects}
+def entry(
+    dtype: Any = None, shape: Any = None, shapes: Any = None, *, objects: bool = False
+) -> dict[str, Any]:
+    described = {
+        "dtype": dtype,
+        "shape": shape,
+        "is_nested": shapes is not None,
+        "is_non_tensor": objects,
+    }
     return described if shapes is None else {**described, SHAPES: shapes}
 
 
@@ -50,12 +57,18 @@ def of_columns(data: Any, count: int) -> Schema:
 
 
 def shapes_of(described: dict[str, Any], count: int) -> list[Any]:
-    return [described.get("shape")] * count if described.get(SHAPES) is None else list(described[SHAPES])
+    return (
+        [described.get("shape")] * count
+        if described.get(SHAPES) is None
+        else list(described[SHAPES])
+    )
 
 
 def rows_of(schema: Schema, positions: Sequence[int]) -> Schema:
     return {
-        name: described if described.get(SHAPES) is None else {**described, SHAPES: [described[SHAPES][at] for at in positions]}
+        name: described
+        if described.get(SHAPES) is None
+        else {**described, SHAPES: [described[SHAPES][at] for at in positions]}
         for name, described in schema.items()
     }
 
@@ -67,10 +80,15 @@ def concatenated(parts: Sequence[tuple[Schema, int]], *, validate: bool) -> Sche
             raise InvalidInputError(f"field_names mismatch: {sorted(first)} and {sorted(schema)}")
         for name, described in schema.items():
             if described.get("dtype") != first[name].get("dtype"):
-                raise InvalidInputError(f"field {name!r} has a dtype mismatch: {first[name].get('dtype')} and {described.get('dtype')}")
+                raise InvalidInputError(
+                    f"field {name!r} has a dtype mismatch: {first[name].get('dtype')} and {described.get('dtype')}"
+                )
     for name, described in first.items():
         each = [(schema.get(name, {}), count) for schema, count in parts]
-        if any(own.get(SHAPES) is not None or own.get("shape") != described.get("shape") for own, _ in each):
+        if any(
+            own.get(SHAPES) is not None or own.get("shape") != described.get("shape")
+            for own, _ in each
+        ):
             shapes = [shape for own, count in each for shape in shapes_of(own, count)]
             described = entry(described.get("dtype"), None, shapes)
         joined[name] = described

@@ -42,10 +42,20 @@ def from_conf(conf: Mapping[str, Any] | None) -> dict[str, Any]:
     controller = (conf.get("controller") if conf else None) or {}
     if not isinstance(controller, Mapping):
         raise InvalidInputError(f"conf['controller'] must be a mapping, not {brief(controller)}")
-    wanted = {name: controller[name] for name in ("polling_mode", "sampler") if controller.get(name) is not None}
+    wanted = {
+        name: controller[name]
+        for name in ("polling_mode", "sampler")
+        if controller.get(name) is not None
+    }
     if "sampler" in wanted:
-        sampler = BUILT_IN.get(wanted["sampler"]) if isinstance(wanted["sampler"], str) else wanted["sampler"]
-        sampler = sampler() if isinstance(sampler, type) and issubclass(sampler, BaseSampler) else sampler
+        sampler = (
+            BUILT_IN.get(wanted["sampler"])
+            if isinstance(wanted["sampler"], str)
+            else wanted["sampler"]
+        )
+        sampler = (
+            sampler() if isinstance(sampler, type) and issubclass(sampler, BaseSampler) else sampler
+        )
         if not isinstance(sampler, BaseSampler):
             raise InvalidInputError(
                 f"could not find sampler {brief(wanted['sampler'])}; give a BaseSampler, its class, or one of {listed(list(BUILT_IN))}"
@@ -78,7 +88,11 @@ def _described(handle: Handle, sampler: BaseSampler) -> list[str | None]:
         attributes = pack(handle, vars(sampler))
     except PickleNotAllowedError:
         attributes = None  # It still serves this process and its forks.
-    description = [kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__, attributes]
+    description = [
+        kind.__module__.replace("__mp_main__", "__main__"),
+        kind.__qualname__,
+        attributes,
+    ]
     _given[repr(description)] = sampler
     if kind not in BUILT_IN.values():
         os.environ[MODULE_VARIABLE] = kind.__module__
@@ -97,14 +111,22 @@ def current(handle: Handle) -> tuple[bool, BaseSampler]:
 
 
 def _rebuilt(handle: Handle, module: str, name: str, attributes: str | None) -> BaseSampler:
-    if module not in sys.modules and (module == os.environ.get(MODULE_VARIABLE) or handle.options.allow_pickle):
+    if module not in sys.modules and (
+        module == os.environ.get(MODULE_VARIABLE) or handle.options.allow_pickle
+    ):
         importlib.import_module(module)
-    kinds = [BaseSampler]
+    kinds: list[Any] = [BaseSampler]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    matches = [k for k in kinds if (k.__module__.replace("__mp_main__", "__main__"), k.__qualname__) == (module, name)]
+    matches = [
+        k
+        for k in kinds
+        if (k.__module__.replace("__mp_main__", "__main__"), k.__qualname__) == (module, name)
+    ]
     if not matches:
-        raise InvalidInputError(f"this store's sampler is {brief(f'{module}.{name}')}; import it in this process first")
+        raise InvalidInputError(
+            f"this store's sampler is {brief(f'{module}.{name}')}; import it in this process first"
+        )
     if attributes is None:
         raise PickleNotAllowedError(
             f"sampler {brief(name)} has attributes that only pickle can pass between processes; "

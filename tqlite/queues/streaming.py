@@ -32,7 +32,9 @@ def default_fetch_batch_fn(
     config = {**sampling_config, "batch_index": batch_index, "partition_id": partition_id}
     meta = BatchMeta()
     with contextlib.suppress(WaitTimeoutError):
-        meta = tq_client.get_meta(data_fields, batch_size, partition_id, "fetch", task_name, config, timeout=0)
+        meta = tq_client.get_meta(
+            data_fields, batch_size, partition_id, "fetch", task_name, config, timeout=0
+        )
     return tq_client.get_data(meta) if meta else None, meta
 
 
@@ -49,7 +51,10 @@ def _cut(value: Any, parts: list[slice]) -> list[Any]:
     if type(value) is TensorDict:
         columns = {name: _cut(column, parts) for name, column in value.items()}
         return [
-            shortcuts.tensordict({name: cut[at] for name, cut in columns.items()}, torch.Size([part.stop - part.start]))
+            shortcuts.tensordict(
+                {name: cut[at] for name, cut in columns.items()},
+                torch.Size([part.stop - part.start]),
+            )
             for at, part in enumerate(parts)
         ]
     if shortcuts.is_jagged(value):
@@ -81,7 +86,12 @@ class StreamingDataset(data.IterableDataset[Batch]):
     ) -> None:
         if not data_fields:
             raise InvalidInputError("data_fields must name at least one field")
-        self.config, self.data_fields, self.partition_id, self.task_name = config, data_fields, partition_id, task_name
+        self.config, self.data_fields, self.partition_id, self.task_name = (
+            config,
+            data_fields,
+            partition_id,
+            task_name,
+        )
         self.batch_size = check_count("batch_size", batch_size, 1)
         self.micro_batch_size = check_count("micro_batch_size", micro_batch_size, 1)
         self.dp_rank = check_count("dp_rank", dp_rank, 0)
@@ -95,18 +105,26 @@ class StreamingDataset(data.IterableDataset[Batch]):
         client = get_client()
         while True:
             if self.batch_index == len(self.buffer):
-                batch = waiting.until(client.store._handle, functools.partial(self._fetch, client), None, "a batch")
+                batch = waiting.until(
+                    client.store._handle, functools.partial(self._fetch, client), None, "a batch"
+                )
                 if not batch:
                     return
                 self.buffer.append(batch[0])
             self.batch_index += 1
-            yield from self.process_batch_fn(*self.buffer[self.batch_index - 1], micro_batch_size=self.micro_batch_size)
+            yield from self.process_batch_fn(
+                *self.buffer[self.batch_index - 1], micro_batch_size=self.micro_batch_size
+            )
 
     def _fetch(self, client: TransferQueueClient) -> list[Batch] | None:
         """One batch; none at the end; or None to wait."""
         # Asked first, and acted on last: a rank's batch may be waiting though another process consumed it.
-        done = self.should_check_consumption_status and client.check_consumption_status(self.task_name, self.partition_id)
-        worker = data.get_worker_info()  # Each worker has batch numbers of its own, so none is seen twice.
+        done = self.should_check_consumption_status and client.check_consumption_status(
+            self.task_name, self.partition_id
+        )
+        worker = (
+            data.get_worker_info()
+        )  # Each worker has batch numbers of its own, so none is seen twice.
         batch, meta = self.fetch_batch_fn(
             tq_client=client,
             data_fields=self.data_fields,
@@ -114,7 +132,9 @@ class StreamingDataset(data.IterableDataset[Batch]):
             partition_id=self.partition_id,
             task_name=self.task_name,
             sampling_config=self.sampling_config,
-            batch_index=self.batch_index * worker.num_workers + worker.id if worker else self.batch_index,
+            batch_index=self.batch_index * worker.num_workers + worker.id
+            if worker
+            else self.batch_index,
         )
         return [(batch, meta)] if batch is not None else [] if done else None
 
@@ -128,7 +148,7 @@ class StreamingDataset(data.IterableDataset[Batch]):
         self.partition_id, self.batch_index = partition_id, 0
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -137,8 +157,22 @@ class StreamingDataLoader(data.DataLoader[Batch]):
 
     dataset: StreamingDataset
 
-    def __init__(self, dataset: StreamingDataset, num_workers: int = 0, collate_fn: Any = None, pin_memory: bool = False, **options: Any) -> None:
-        super().__init__(dataset, batch_size=None, num_workers=num_workers, collate_fn=collate_fn or _unchanged, pin_memory=pin_memory, **options)
+    def __init__(
+        self,
+        dataset: StreamingDataset,
+        num_workers: int = 0,
+        collate_fn: Any = None,
+        pin_memory: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size=None,
+            num_workers=num_workers,
+            collate_fn=collate_fn or _unchanged,
+            pin_memory=pin_memory,
+            **options,
+        )
 
     def reset(self) -> None:
         self.dataset.reset()

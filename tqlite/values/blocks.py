@@ -24,10 +24,14 @@ class Block(NamedTuple):
     ragged: int | None = None  # The dimension that the caller made ragged.
 
 
-def equal_block(field: tuple[Path, str, int, int], rows: range, shape: Sequence[int], data: Bytes) -> Block:
+def equal_block(
+    field: tuple[Path, str, int, int], rows: range, shape: Sequence[int], data: Bytes
+) -> Block:
     """Rows of one shape that lie back to back."""
     count = len(rows)
-    return Block(field, rows, [[length] * count for length in shape], [len(data) // count] * count, [data])
+    return Block(
+        field, rows, [[length] * count for length in shape], [len(data) // count] * count, [data]
+    )
 
 
 def value_blocks(

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +102,7 @@ NO_FIELDS = layout_of(())
 
 @functools.lru_cache(maxsize=4096)
 def merger(
-    old: Layout, new: Layout, dropped: Collection[str] = ()
+    old: Layout, new: Layout, dropped: frozenset[str] = frozenset()
 ) -> tuple[Layout, Callable[[bytes, bytes], bytes]]:
     """The layout after `new` replaces its fields in `old`, and how to build that row from both."""
     sources = {path: (0, *place) for path, place in old.places.items()}
@@ -144,7 +144,11 @@ class Table:
     def common_paths(self) -> list[Path]:
         """The fields that every sample has, sorted."""
         first, *others = (layout.places for layout, _, _ in self.groups)
-        return [path for path in first if all(path in other for other in others)] if others else [*first]
+        return (
+            [path for path in first if all(path in other for other in others)]
+            if others
+            else [*first]
+        )
 
     def all_paths(self) -> list[Path]:
         return sorted({path for layout, _, _ in self.groups for path in layout.places})

@@ -127,7 +127,9 @@ class Encoder:
         if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             array = np.asarray(value)
             if array.dtype.kind == "O":
-                return self._marked("objects", array.shape, self._node(array.ravel().tolist(), depth))
+                return self._marked(
+                    "objects", array.shape, self._node(array.ravel().tolist(), depth)
+                )
             if not array.dtype.hasobject:
                 described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
                 shape = None if isinstance(value, np.generic) else array.shape
@@ -203,7 +205,15 @@ def decode(
         return [_decode(value, opened) for value in values]
     except _OpenError as error:
         cause = error.args[0]
-    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, SyntaxError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RuntimeError,
+        SyntaxError,
+        SystemError,  # NumPy, on text that is not Unicode.
+    ) as error:
         raise DamagedError(f"it is not a well-formed object ({error})") from None
     raise cause
 

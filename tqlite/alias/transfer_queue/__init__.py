@@ -7,7 +7,7 @@ from typing import Any
 import tqlite
 
 __version__ = "0.1.11"  # The release that tqlite follows; verl needs 0.1.9 for checkpoints.
-__all__ = [*tqlite.__all__, "StorageKeyNotFoundError"]
+__all__ = [*dir(tqlite), "StorageKeyNotFoundError"]
 __all__.remove("open")
 
 _SUBMODULES = (
@@ -16,7 +16,10 @@ _SUBMODULES = (
     *("sampler", "sampler.base", "sampler.sequential_sampler", "sampler.grpo_group_n_sampler"),
     *("sampler.rank_aware_sampler", "sampler.seqlen_balanced_sampler"),
 )
-_RENAMED = {"StorageKeyNotFoundError": "KeyNotFoundError", "AsyncTransferQueueClient": "TransferQueueClient"}
+_RENAMED = {
+    "StorageKeyNotFoundError": "KeyNotFoundError",
+    "AsyncTransferQueueClient": "TransferQueueClient",
+}
 
 
 def _lacking(name: str) -> str:
@@ -31,7 +34,7 @@ def __getattr__(name: str) -> Any:
         from tqlite.queues import streaming
 
         return getattr(streaming, name)
-    if _RENAMED.get(name, name) not in tqlite.__all__:
+    if _RENAMED.get(name, name) not in dir(tqlite):
         raise AttributeError(_lacking(f"transfer_queue.{name}"))
     return getattr(tqlite, _RENAMED.get(name, name))
 

@@ -1,0 +1,139 @@
+"""Timing contenders in turn, and what a result is."""
+
+import contextlib
+import gc
+import importlib.util
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+OURS = "tqlite"
+
+
+@dataclass
+class Result:
+    """`ratio` is how many times better we are than `versus`, and `target` the least it should be."""
+
+    work: str
+    ours: float
+    versus: str = ""
+    theirs: float | None = None
+    target: float | None = None
+    note: str = ""
+    unit: str = "s"  # Less is better in every unit.
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.theirs is None else self.theirs / max(self.ours, 1e-12)
+
+    @property
+    def missed(self) -> bool:
+        return self.ratio is not None and self.target is not None and self.ratio < self.target
+
+
+def shown(value: float | None, unit: str = "s") -> str:
+    if value is None:
+        return ""
+    if unit == "s":
+        value, unit = (
+            (value, "s")
+            if value >= 1
+            else (value * 1e3, "ms")
+            if value >= 1e-3
+            else (value * 1e6, "µs")
+        )
+    return f"{value:.3g} {unit}" if value < 999.5 else f"{value:,.0f} {unit}"
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def race(
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    *,
+    repeat: int = 1,
+    before: Callable[[str], Any] | None = None,
+    expected: Any = None,
+    warm_up: bool = True,
+) -> dict[str, float]:
+    """Each contender's median seconds a call. They take turns of `repeat` calls, after one unmeasured turn.
+
+    `before` runs, untimed, ahead of each call. If there is an `expected` result, every call must return it.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(-warm_up, rounds):
+        for name, call in contenders.items():
+            gc.collect(1)
+            for _ in range(repeat):
+                if before:
+                    before(name)
+                started = time.perf_counter()
+                result = call()
+                elapsed = time.perf_counter() - started
+                if expected is not None and result != expected:
+                    raise RuntimeError(f"{name} returned {result}, and not {expected}")
+                del result
+                if turn >= 0:
+                    times[name].append(elapsed)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def against_best(
+    work: str, times: Mapping[str, float], target: float | None, limits: tuple[str, ...] = ()
+) -> Result:
+    """Compare with the fastest peer. `limits` name contenders that are only noted."""
+    peers = {
+        name: seconds for name, seconds in times.items() if name != OURS and name not in limits
+    }
+    best = min(peers, key=peers.__getitem__, default="")
+    note = "; ".join(
+        f"{name} {shown(seconds)}" for name, seconds in times.items() if name not in (OURS, best)
+    )
+    return Result(work, times[OURS], best, peers.get(best), target, note)
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[str]:
+    """A directory on the disk that is measured: `TMPDIR` chooses it."""
+    folder = tempfile.mkdtemp(prefix="tqlite-benchmark-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
+        os.sync()
+
+
+class PlainWriter:
+    """The disk's limit for a put: its bytes appended and synced, then one page of a log synced."""
+
+    def __init__(self, folder: str, size: int) -> None:
+        self._data, self._log = (
+            os.open(f"{folder}/plain-{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+            for name in "ab"
+        )
+        self._block, self._size = memoryview(os.urandom(min(size, 64 << 20))), size
+
+    def __call__(self) -> None:
+        for done in range(0, self._size, len(self._block) or 1):
+            os.write(self._data, self._block[: self._size - done])
+        os.fdatasync(self._data)
+        os.pwrite(self._log, bytes(4096), 0)
+        os.fdatasync(self._log)
+
+    def rewind(self) -> None:
+        """Keep a large file from piling up."""
+        if self._size > 1 << 24:
+            os.ftruncate(self._data, 0)
+            os.lseek(self._data, 0, os.SEEK_SET)
+            os.fsync(self._data)
+
+    def __del__(self) -> None:
+        os.close(self._data)
+        os.close(self._log)

@@ -1,0 +1,179 @@
+"""JSON Lines: one sample a line."""
+
+import functools
+import json
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tqlite.errors import InvalidInputError
+from tqlite.values.names import nest
+
+from .. import display
+from ..samples import Sample
+from ..terminal import to_json
+from . import records
+from .records import Reading
+
+MAX_LINE = 1 << 30
+
+_OWN = {"partition", "key", "tag", "fields", "types"}
+
+# For each column of numbers, its dtype and rank. None: it holds something else too.
+_Kinds = dict[str, tuple[np.dtype[Any], int] | None]
+
+
+def write(path: str, batches: Iterable[list[Sample]]) -> None:
+    with open(path, "w", encoding="ascii") as file:
+        for batch in batches:
+            for sample in batch:
+                line: dict[str, Any] = {
+                    "partition": sample.partition,
+                    "key": sample.key,
+                    "tag": sample.tag,
+                }
+                line["fields"] = nest(
+                    {path: display.plain(value) for path, value in sample.fields.items()}
+                )
+                line["types"] = [
+                    records.type_of(path, value) for path, value in sample.fields.items()
+                ]
+                file.write(to_json(line | ({"cleared": True} if sample.cleared else {})) + "\n")
+
+
+def _bad(path: str, number: int, error: Exception) -> InvalidInputError:
+    cause = (
+        f"not valid JSON ({error.msg} at column {error.colno})"
+        if isinstance(error, json.JSONDecodeError)
+        else error
+    )
+    cause = f"{error} is missing" if isinstance(error, KeyError) else cause
+    return InvalidInputError(f"{path}, line {number}: {cause}")
+
+
+def _rows(path: str, progress: Callable[[int], object]) -> Iterator[tuple[int, dict[str, Any]]]:
+    with open(path, "rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), b""), 1):
+            try:
+                if len(line) > MAX_LINE:
+                    raise ValueError(f"it is over {MAX_LINE >> 30} GiB long")
+                if not (text := line.decode("utf-8-sig").strip()):
+                    continue
+                if not isinstance(row := json.loads(text), dict):
+                    raise ValueError("it is not a JSON object; each line must be one, in braces")
+            except UnicodeDecodeError:
+                raise _bad(
+                    path, number, ValueError("it is not UTF-8; save the file as UTF-8")
+                ) from None
+            except records.ROW_ERRORS as error:
+                raise _bad(path, number, error) from None
+            progress(len(line))
+            yield number, row
+
+
+def read(
+    path: str, reading: Reading, progress: Callable[[int, int], object]
+) -> tuple[bool, Iterator[tuple[str, Sample]]]:
+    """Whether keys are made up, and each sample with its place in the file."""
+    done, total = 0, os.path.getsize(path)
+
+    def advance(size: int) -> None:
+        nonlocal done
+        progress(done := done + size, total)
+
+    first = next(_rows(path, lambda _: None), None)
+    convert: Callable[[dict[str, Any], int], Sample] = functools.partial(_own_sample, reading)
+    key_column: str | None = "key"
+    if first and first[1].keys() >= _OWN:
+        reading.check_unused(path)
+    elif first:  # Read twice, so that a column has one dtype though one row has 1 and another 0.5.
+        total *= 2
+        kinds = _column_kinds(row for _, row in _rows(path, advance))
+        key_column = reading.key_column(path, list(kinds))
+        numeric = {
+            name: kind
+            for name, kind in kinds.items()
+            if kind and name != key_column and name not in reading.tags
+        }
+
+        def convert(row: dict[str, Any], index: int) -> Sample:
+            typed = {
+                name: _array(row[name], *kind)
+                for name, kind in numeric.items()
+                if row.get(name) is not None
+            }
+            return reading.sample(row | typed, index, key_column)
+
+    def samples() -> Iterator[tuple[str, Sample]]:
+        for index, (number, row) in enumerate(_rows(path, advance)):
+            try:
+                sample = convert(row, index)
+            except records.ROW_ERRORS as error:
+                raise _bad(path, number, error) from None
+            yield f"line {number}", sample
+
+    return key_column is None, samples()
+
+
+def _own_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
+    fields = dict(
+        records.restored(entry, functools.reduce(operator.getitem, entry["name"], row["fields"]))
+        for entry in row["types"]
+    )
+    if untyped := sorted(set(row["fields"]).difference(path[0] for path in fields)):
+        raise ValueError(f"field {untyped[0]!r} is not among the line's types")
+    partition = row["partition"] if reading.partition is None else reading.partition
+    return records.checked(partition, row["key"], row["tag"], fields, row.get("cleared"))
+
+
+def _array(value: Any, dtype: np.dtype[Any], rank: int) -> Any:
+    return np.array(value, dtype) if value != [] else np.zeros((0,) * rank, dtype)
+
+
+def _kind(value: Any) -> tuple[np.dtype[Any], int] | None:
+    """Of a number, or of lists of numbers that make an array without changing any."""
+    level, rank = [value], 0
+    while set(map(type, level)) == {list} and len(set(map(len, level))) == 1 and rank < 32:
+        level, rank = [item for inner in level for item in inner], rank + 1
+    types = set(map(type, level))
+    if types == {bool}:
+        return np.dtype(bool), rank
+    if not types or not types <= {int, float}:
+        return None
+    widest = max((abs(item) for item in level if type(item) is int), default=0)
+    if float in types:
+        return (np.dtype(np.float64), rank) if widest <= 1 << 53 else None
+    return (
+        (np.dtype(np.int32 if widest <= 1 << 53 else np.int64), rank) if widest < 1 << 63 else None
+    )
+
+
+def _column_kinds(rows: Iterable[dict[str, Any]]) -> _Kinds:
+    """int32 stands for whole numbers that a float64 holds exactly, until all rows are seen."""
+    seen: dict[str, set[tuple[np.dtype[Any], int] | None]] = {}
+    for row in rows:
+        for name, value in row.items():
+            kinds = seen.setdefault(name, set())
+            if value is not None and None not in kinds:
+                kinds.add((np.dtype("V"), 1) if value == [] else _kind(value))
+    return {name: _common(kinds) for name, kinds in seen.items()}
+
+
+def _common(kinds: set[Any]) -> tuple[np.dtype[Any], int] | None:
+    if None in kinds:
+        return None
+    filled = {(dtype.name, rank) for dtype, rank in kinds if dtype.kind != "V"}
+    names, ranks = {name for name, _ in filled}, {rank for _, rank in filled}
+    if len(ranks) != 1 or (ranks == {0} and len(filled) < len(kinds)):
+        return None
+    for name, takes in (
+        ("bool", {"bool"}),
+        ("int64", {"int32", "int64"}),
+        ("float64", {"int32", "float64"}),
+    ):
+        if names <= takes:
+            return np.dtype(name), ranks.pop()
+    return None

@@ -1,0 +1,239 @@
+"""Parquet: a plain column for each field and tag, and one more that makes the round trip exact."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tqlite.errors import InvalidInputError
+from tqlite.values.blocks import ABSENT
+from tqlite.values.names import Path
+from tqlite.values.objects import RawTensor
+
+from .. import arrays, display
+from ..samples import Sample
+from ..terminal import safe, to_json
+from . import records
+from .records import Reading
+
+EXACT = "_tqlite"
+
+_TEXT, _JSON = "text", "json"
+_Kind = str | tuple[np.dtype[Any], int]  # One of those, or the dtype and rank of numbers.
+
+
+def _kind(value: Any) -> _Kind:
+    if isinstance(value, RawTensor):
+        dtype = arrays.wide_dtype(value.dtype, value.itemsize)
+        part = np.zeros(0, dtype).real.dtype
+        return np.dtype(np.float32) if part == np.float16 else part, len(value.shape) + (
+            dtype.kind == "c"
+        )
+    if type(value) in (bool, float) or (type(value) is int and abs(value) < 1 << 63):
+        return np.dtype(type(value)), 0
+    lone_surrogate = (
+        type(value) is str and not value.isascii() and any("\ud800" <= c <= "\udfff" for c in value)
+    )
+    return _TEXT if type(value) is str and not lone_surrogate else _JSON
+
+
+def _common(kinds: set[_Kind]) -> _Kind:
+    if len(kinds) == 1:
+        return kinds.pop()
+    numbers = [kind for kind in kinds if not isinstance(kind, str)]
+    if len(numbers) < len(kinds) or len({rank for _, rank in numbers}) != 1:
+        return _JSON
+    return np.result_type(*(dtype for dtype, _ in numbers)), numbers[0][1]
+
+
+def _cells(sample: Sample) -> dict[tuple[str, Path], Any]:
+    tagged = {("tag", (name,)): value for name, value in sample.tag.items() if value is not None}
+    return {("field", path): value for path, value in sample.fields.items()} | tagged  # type: ignore[operator]
+
+
+def _arrow_type(kind: _Kind) -> Any:
+    if isinstance(kind, str):
+        return pa.string()
+    nested = pa.from_numpy_dtype(kind[0])
+    for _ in range(kind[1]):
+        nested = pa.list_(nested)
+    return nested
+
+
+def write(path: str, scan: Callable[[], Iterable[list[Sample]]]) -> None:
+    """`scan` is called twice, and gives the same samples: Parquet needs its columns' types first."""
+    seen: dict[tuple[str, Path], set[_Kind]] = {}
+    for sample in (sample for batch in scan() for sample in batch):
+        for column, value in _cells(sample).items():
+            seen.setdefault(column, set()).add(_kind(value))
+    kinds, names, taken = (
+        {column: _common(seen[column]) for column in sorted(seen)},
+        {},
+        {"partition", "key", EXACT},
+    )
+    for column in kinds:
+        name = ("tag_" if column[0] == "tag" else "") + safe("_".join(column[1]))
+        while name in taken or not name:
+            name += "_"
+        taken.add(name)
+        names[column] = name
+    described = [(names[column], _arrow_type(kind)) for column, kind in kinds.items()]
+    schema = pa.schema(
+        [("partition", pa.string()), ("key", pa.string()), *described, (EXACT, pa.string())]
+    )
+    with open(path, "wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for batch in scan():
+            cells = list(map(_cells, batch))
+            columns = [
+                _column([own.get(column, ABSENT) for own in cells], kind)
+                for column, kind in kinds.items()
+            ]
+            exact = [_exact(sample, names, kinds) for sample in batch]
+            writer.write_table(
+                pa.table(
+                    [[s.partition for s in batch], [s.key for s in batch], *columns, exact],
+                    schema=schema,
+                )
+            )
+
+
+def _exact(sample: Sample, names: dict[Any, str], kinds: dict[Any, _Kind]) -> str:
+    types = []
+    for path, value in sample.fields.items():
+        kind, entry = kinds["field", path], records.type_of(path, value)
+        entry |= {"column": names["field", path], "json": kind == _JSON}
+        if not isinstance(kind, str) and kind[0].kind == "f" and _kind(value)[0].kind in "iu":  # type: ignore[union-attr]
+            entry["value"] = display.plain(value)  # A float column may have rounded it.
+        types.append(entry)
+    return to_json({"tag": sample.tag, "types": types, "cleared": sample.cleared})
+
+
+def _column(values: list[Any], kind: _Kind) -> Any:
+    if isinstance(kind, str):
+        return pa.array(
+            [
+                None if v is ABSENT else v if kind == _TEXT else to_json(display.plain(v))
+                for v in values
+            ],
+            pa.string(),
+        )
+    dtype, rank = kind
+    absent = np.array([value is ABSENT for value in values])
+    rows = [
+        np.zeros((0,) * rank, dtype)
+        if v is ABSENT
+        else arrays.real_array(v)
+        if isinstance(v, RawTensor)
+        else np.array(v)
+        for v in values
+    ]
+    column = pa.array(
+        np.concatenate([row.ravel() for row in rows], dtype=dtype), mask=None if rank else absent
+    )
+    for depth in reversed(range(rank)):
+        lengths = np.repeat(
+            [row.shape[depth] for row in rows], [math.prod(row.shape[:depth]) for row in rows]
+        )
+        offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), pa.int32())
+        column = pa.ListArray.from_arrays(offsets, column, mask=None if depth else pa.array(absent))
+    return column
+
+
+def read(
+    path: str, reading: Reading, progress: Callable[[int, int], object]
+) -> tuple[bool, Iterator[tuple[str, Sample]]]:
+    """Whether keys are made up, and each sample with its place in the file."""
+    try:
+        file = pq.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=1 << 20)
+    except pa.ArrowException as error:
+        raise InvalidInputError(f"{path} is not a Parquet file: {error}") from None
+    columns, total = file.schema_arrow.names, file.metadata.num_rows
+    own = EXACT in columns
+    if own:
+        reading.check_unused(path)
+    key_column = "key" if own else reading.key_column(path, columns)
+    as_objects = {"partition", "key"} if own else {key_column, *reading.tags}
+    size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+
+    def samples() -> Iterator[tuple[str, Sample]]:
+        index = 0
+        try:
+            for batch in file.iter_batches(max(1, min(1024, (2 << 20) * total // max(1, size)))):
+                values = [
+                    _values(column, name in as_objects)
+                    for name, column in zip(columns, batch.columns, strict=True)
+                ]
+                for cells in zip(*values, strict=True):
+                    row = dict(zip(columns, cells, strict=True))
+                    yield (
+                        f"row {index + 1}",
+                        _own_sample(reading, row)
+                        if own
+                        else reading.sample(row, index, key_column),
+                    )
+                    index += 1
+                progress(index, total)
+        except (*records.ROW_ERRORS, pa.ArrowException) as error:
+            raise InvalidInputError(f"{path}, row {index + 1}: {error}") from None
+
+    return key_column is None, samples()
+
+
+def _own_sample(reading: Reading, row: dict[str, Any]) -> Sample:
+    exact, fields = json.loads(row[EXACT]), {}
+    for entry in exact["types"]:
+        if entry["column"] in row:  # Unless the user has dropped it.
+            cell = entry.get("value", row[entry["column"]])
+            path, value = records.restored(entry, json.loads(cell) if entry["json"] else cell)
+            fields[path] = value
+    partition = row["partition"] if reading.partition is None else reading.partition
+    return records.checked(partition, row["key"], exact["tag"], fields, exact["cleared"])
+
+
+def _values(column: Any, as_objects: bool) -> list[Any]:
+    """Numbers and rectangular lists of them as arrays, and anything else as plain objects."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column, pa.ExtensionArray):
+        tensors = isinstance(column, pa.FixedShapeTensorArray) and not column.null_count
+        return (
+            [np.array(row) for row in column.to_numpy_ndarray()]
+            if tensors
+            else _values(column.storage, as_objects)
+        )
+    inner, rank = column.type, 0
+    while hasattr(inner, "value_type") and not pa.types.is_map(inner):
+        inner, rank = inner.value_type, rank + 1
+    if as_objects or not (
+        pa.types.is_integer(inner) or pa.types.is_floating(inner) or pa.types.is_boolean(inner)
+    ):
+        return [_object(value) for value in column.to_pylist()]
+    if not rank:
+        dtype = column[:0].to_numpy(zero_copy_only=False).dtype
+        return [None if value is None else np.array(value, dtype) for value in column.to_pylist()]
+    return [_array(cell, rank) if cell.is_valid else None for cell in column]
+
+
+def _array(cell: Any, rank: int) -> Any:
+    level, shape = cell.values, [len(cell.values)]
+    for _ in range(rank - 1):
+        lengths = set(level.value_lengths().to_pylist())
+        if len(lengths) > 1 or None in lengths:
+            return cell.as_py()
+        level, shape = level.flatten(), [*shape, lengths.pop() if lengths else 0]
+    return cell.as_py() if level.null_count else level.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _object(value: Any) -> Any:
+    """Dates, times and decimals become text."""
+    if isinstance(value, dict):
+        return {name: _object(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_object(item) for item in value]
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

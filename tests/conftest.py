@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+import tqlite
+from tqlite.disk import appender
+
+torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that these tests make.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the fault tests at their full counts")
+
+
+@pytest.fixture
+def full(request):
+    return request.config.getoption("--full")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return str(tmp_path / "store")
+
+
+@pytest.fixture
+def store(path):
+    """An open store, which must be sound when the test is over."""
+    with tqlite.open(path) as opened:
+        yield opened
+    with tqlite.open(path, readonly=True) as reopened:
+        assert reopened.verify() == []
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    monkeypatch.setattr(appender, "_LARGEST_SEGMENT", 1 << 18)
+
+
+@pytest.fixture(autouse=True)
+def no_current_store(monkeypatch):
+    for name in ("TQLITE_PATH", "TQLITE_OPTIONS", "TQLITE_DISK", "RANK", "WORLD_SIZE", "COLUMNS"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+    tqlite.close()

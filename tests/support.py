@@ -1,0 +1,201 @@
+"""What the tests share: comparing values, child processes, and mounts."""
+
+import contextlib
+import hashlib
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import tqlite
+from tqlite_cli.main import main
+
+ROOT = Path(__file__).parent.parent
+FORK = multiprocessing.get_context("fork")
+
+
+def jagged(rows):
+    return torch.nested.nested_tensor(list(rows), layout=torch.jagged)
+
+
+def rows(column):
+    return list(column.unbind()) if isinstance(column, torch.Tensor) else list(column.tolist())
+
+
+def column(store, keys, partition, field):
+    return rows(store.kv_batch_get(keys, partition, field).get(field))
+
+
+def bits(tensor):
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    return (
+        flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()
+        if flat.numel()
+        else []
+    )
+
+
+def same(a, b):
+    """Equal in type, structure and every bit."""
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return (a.dtype, a.shape, bits(a)) == (b.dtype, b.shape, bits(b))
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray | np.generic):
+        content = same(a.tolist(), b.tolist()) if a.dtype == object else a.tobytes() == b.tobytes()
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and content
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return repr(a) == repr(b) if isinstance(a, float) else a == b
+
+
+def contents(store):
+    """{(partition, key): (tag, fields)}, read through the KV API."""
+    found = {}
+    for partition, tags in store.kv_list().items():
+        for key, tag in tags.items():
+            try:
+                batch = store.kv_batch_get(key, partition)
+            except tqlite.FieldNotFoundError:
+                batch = {}
+            found[partition, key] = tag, {name: _first(value) for name, value in batch.items()}
+    return found
+
+
+def _first(value):
+    if type(value).__name__ == "TensorDict":
+        return {name: _first(inner) for name, inner in value.items()}
+    return rows(value)[0]
+
+
+def files_of(directory):
+    return [path for path in Path(directory).rglob("*") if path.is_file()]
+
+
+def disk_use(directory):
+    total = 0
+    for path in files_of(directory):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+def segments(directory):
+    return sorted(Path(directory, "segments").iterdir())
+
+
+def fingerprint(directory):
+    """Read in a child: opening a store's files here would drop this process's locks."""
+    return in_child(
+        lambda: {
+            str(p): (hashlib.sha256(p.read_bytes()).digest(), p.stat().st_mtime_ns)
+            for p in files_of(directory)
+        }
+    )
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def memory(name="RssAnon"):
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(f"{name}:")[1].split()[0]) << 10
+
+
+class Child:
+    """A function that runs in a forked process."""
+
+    def __init__(self, function, *args):
+        self._results, sender = FORK.Pipe(duplex=False)
+
+        def run():
+            try:
+                sender.send((True, function(*args)))
+            except BaseException:
+                sender.send((False, traceback.format_exc()))
+
+        self.process = FORK.Process(target=run)
+        self.process.start()
+        sender.close()
+
+    def result(self, timeout=240):
+        try:
+            assert self._results.poll(timeout), "the child hangs"
+            succeeded, value = self._results.recv()
+            self.process.join(timeout)
+        finally:
+            self.kill()
+        assert succeeded, value
+        return value
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def in_child(function, *args):
+    return Child(function, *args).result()
+
+
+def python(code, *args, env=None, cwd=None):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    return run(command, env=env, cwd=cwd).stdout
+
+
+def run(command, *, env=None, cwd=None, status=0, **options):
+    environment = os.environ | (env or {})
+    done = subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=280, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def torchrun(script, *args, cwd=None):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(
+        [*launcher, *local, str(script), *map(str, args)], env={"GLOO_SOCKET_IFNAME": "lo"}, cwd=cwd
+    )
+
+
+TQLITE = [sys.executable, "-m", "tqlite_cli"]
+
+
+def cli(*args, status=0, **options):
+    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def cli_json(*args):
+    return [json.loads(line) for line in cli(*args, "--json").stdout.splitlines()]
+
+
+@contextlib.contextmanager
+def mounted(point, *arguments):
+    """A mount, or a skipped test where this user may not make one."""
+    os.makedirs(point, exist_ok=True)
+    if os.geteuid():
+        pytest.skip("mounting needs root")
+    done = subprocess.run(
+        ["mount", *map(str, arguments), str(point)], capture_output=True, text=True
+    )
+    if done.returncode:
+        pytest.skip(f"cannot mount here: {done.stderr.strip()}")
+    try:
+        yield str(point)
+    finally:
+        subprocess.run(["umount", "--lazy", str(point)], check=True)

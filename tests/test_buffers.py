@@ -1,0 +1,222 @@
+import multiprocessing
+import os
+import pickle
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support import FORK, Child, cli, column, disk_use, files_of, in_child, memory, same
+from tensordict import TensorDict
+
+import tqlite
+
+SCHEMA = {
+    "pos": ([3], torch.float32),
+    "shape": ([], torch.int32),
+    "a/b": ([2], torch.bfloat16),
+    ("obs", "eye"): ([], torch.bool),
+}
+
+
+@pytest.fixture
+def buffer(store):
+    return store.from_schema("sim", SCHEMA, batch_size=[10])
+
+
+def test_rows_are_written_and_read_as_on_a_tensordict(buffer):
+    plain = buffer.tensordict.clone()
+    assert not plain["pos"].any()
+    mask = torch.arange(10) % 3 == 0
+    for step, index in enumerate(
+        [
+            0,
+            -1,
+            slice(2, 4),
+            torch.tensor([7, 5]),
+            [4, 6],
+            mask,
+            torch.tensor(8),
+            (slice(1, 2),),
+            ...,
+        ]
+    ):
+        values = plain[index].apply(
+            lambda tensor, step=step: (torch.rand(tensor.shape) * 9 + step).to(tensor.dtype)
+        )
+        buffer[index], plain[index] = values.to_dict() if step % 2 else values, values
+        assert buffer[index].batch_size == plain[index].batch_size
+        assert same(buffer[index].to_dict(), plain[index].to_dict())
+        assert same(buffer.tensordict.to_dict(), plain.to_dict())
+    buffer[1:]["pos"].zero_()
+    assert not buffer["pos"][1:].any()
+    assert buffer.tensordict.is_memmap()
+    assert isinstance(buffer.tensordict, TensorDict)
+
+
+def test_with_no_schema_the_first_write_allocates_and_later_ones_land_in_place(store):
+    buffer = store.from_schema("sim", batch_size=[10, 3])
+    view = buffer.tensordict
+    view[1] = TensorDict({"a": torch.ones(3, 2)}, [3])
+    first = view["a"]
+    buffer[2, 1] = {"a": torch.full((2,), 2.0), "n": {"b": 5}}
+    view["a"] = first + 1
+    view["a"] += 1
+    view.update({"c": torch.ones(10, 3)})
+    view[3].update_({"c": torch.zeros(3)})
+    assert buffer.tensordict["a"] is first
+    again = in_child(
+        lambda: {name: store.buffer("sim")[name].tolist() for name in ("a", ("n", "b"), "c")}
+    )
+    assert again["a"][:3] == [[[2, 2]] * 3, [[3, 3]] * 3, [[2, 2], [4, 4], [2, 2]]]
+    assert (again["n", "b"][2], again["c"][2:4]) == ([0, 5, 0], [[1] * 3, [0] * 3])
+    assert buffer.commit().keys == ["2"]
+    assert column(store, "2", "sim", "a")[0].shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "field"),
+    [
+        ({"pos": torch.ones(4)}, "pos"),
+        ({"pos": torch.ones(1)}, "pos"),
+        ({"pos": torch.ones(3, dtype=torch.float64)}, "pos"),
+        ({"a/b": torch.ones(2, dtype=torch.float16)}, "a/b"),
+        ({"shape": 1.5}, "shape"),
+        ({"shape": torch.tensor(1 << 40)}, "shape"),
+        ({"obs": {"eye": 2}}, "eye"),
+        ({"shape": "text"}, "shape"),
+        ({"typo": 1}, "typo"),
+    ],
+)
+def test_a_bad_row_names_its_field_and_writes_nothing(buffer, row, field):
+    with pytest.raises(ValueError, match=field):
+        buffer[0] = {"a/b": torch.ones(2, dtype=torch.bfloat16)} | row
+    assert not buffer["a/b"].any()
+    buffer[0] = {
+        "pos": [0.1, 2, 3],
+        "shape": torch.tensor(7),
+        "a/b": torch.ones(2, dtype=torch.uint8),
+    }
+    assert buffer[0]["shape"] == 7
+
+
+def test_commit_puts_the_assigned_rows_which_then_never_change(buffer, store):
+    buffer[[7, 2]] = {"shape": torch.tensor([70, 20], dtype=torch.int32)}
+    buffer.tensordict["shape"][5] = 50
+    assert store.kv_list() == {}
+    assert buffer.commit(tags=[{"n": 2}, {"n": 7}]).keys == ["2", "7"]
+    with pytest.raises(ValueError, match="nothing to commit"):
+        buffer.commit()
+    buffer.commit(rows=[5, 5], keys=["a", "b"])
+    buffer[:] = {"shape": -1}
+    assert store.kv_batch_get(["2", "7", "a", "b"], "sim")["shape"].tolist() == [20, 70, 50, 50]
+    assert "BUFFER" in cli("ls", store.path).stdout
+    with pytest.raises(IndexError):
+        buffer.commit(rows=[10])
+
+
+def fill(buffer, rows, barrier=None):
+    if barrier:
+        barrier.wait()
+    for row in rows:
+        buffer[row] = {f"f{n}": torch.full((2,), row) for n in range(5)}
+    buffer.commit()
+
+
+def test_processes_fill_rows_at_once_and_race_to_allocate(store):
+    buffer, barrier = store.from_schema("sim", batch_size=[50]), FORK.Barrier(4)
+    children = [Child(fill, buffer, range(n, 50, 5), barrier) for n in range(4)]
+    spawned = multiprocessing.get_context("spawn").Process(
+        target=fill, args=(buffer, range(4, 50, 5))
+    )
+    spawned.start()
+    for child in children:
+        child.result()
+    spawned.join()
+    got = store.kv_batch_get(map(str, range(50)), "sim", layout="dense")
+    for n in range(5):
+        assert got[f"f{n}"][:, 1].tolist() == buffer[f"f{n}"][:, 1].tolist() == list(range(50))
+
+
+def test_flushed_rows_survive_a_kill_and_are_no_samples(buffer, store):
+    def work():
+        buffer[3] = {"shape": 3}
+        buffer.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Child(work).process.join()
+    assert (store.buffer("sim")[3]["shape"], store.kv_list()) == (3, {})
+
+
+def test_a_deleted_buffer_is_an_error_and_never_zeros(buffer, store, path):
+    with pytest.raises(FileExistsError, match=r"store\.buffer"):
+        store.from_schema("sim", batch_size=[1])
+    buffer[0] = {"shape": 1}
+    buffer.commit()
+    pickles, view = [pickle.dumps(buffer), pickle.dumps(buffer.tensordict)], buffer.tensordict
+    assert pickle.loads(pickles[1])["shape"][0] == 1
+    in_child(lambda: store.buffer("sim").delete())
+    assert files_of(f"{path}/buffers") == []
+    store.from_schema("sim", SCHEMA, batch_size=[10])
+    uses = [
+        lambda: buffer[0],
+        lambda: buffer.__setitem__(0, {}),
+        lambda: view["pos"],
+        buffer.flush,
+        buffer.commit,
+    ]
+    for use in [*uses, *(lambda saved=saved: pickle.loads(saved) for saved in pickles)]:
+        with pytest.raises(tqlite.ClosedError, match="deleted"):
+            use()
+    assert "(deleted)" not in "".join(
+        line
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if path in line and ".bin" in line
+    )
+    assert column(store, "0", "sim", "shape") == [1]
+
+
+def test_space_is_reserved_without_touching_it_or_refused_without_a_trace(store, path):
+    before = memory("VmRSS")
+    buffer = store.from_schema("big", {"x": ([1 << 18], torch.float32)}, batch_size=[1024])
+    assert sum(file.stat().st_blocks * 512 for file in files_of(f"{path}/buffers")) >= 1 << 30
+    assert memory("VmRSS") - before < 20 << 20
+    buffer.delete()
+    with pytest.raises(OSError, match="No space"):
+        store.from_schema("huge", {"x": ([1 << 30], torch.float32)}, batch_size=[1 << 20])
+    assert (disk_use(f"{path}/buffers"), store.info()["buffers"]) == (0, {})
+
+
+def test_a_large_commit_is_atomic_and_takes_bounded_memory(store):
+    count = 300000
+    buffer = store.from_schema(
+        "sim", {"x": ([256], torch.float32), "n": ([], torch.int64)}, batch_size=[count]
+    )
+    buffer["n"] = torch.arange(count)
+    with pytest.raises(TypeError, match="'bad'"):
+        buffer.commit(slice(40000), tags=[{}] * 39999 + [{"bad": b""}])
+    assert store.kv_list() == {}
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmHWM")
+    meta = buffer.commit()
+    assert memory("VmHWM") - before < 200 << 20
+    assert (meta.size, meta.keys[-1], meta.tags[-1], meta.fields) == (
+        count,
+        "299999",
+        {},
+        ["n", "x"],
+    )
+    assert column(store, ["0", "299999"], "sim", "n") == [0, 299999]
+
+
+def test_a_read_only_store_reads_a_buffer_and_a_truncated_one_is_an_error(buffer, store, path):
+    buffer[0] = {"shape": 4}
+    with tqlite.open(path, readonly=True) as reader:
+        assert reader.buffer("sim")[0]["shape"] == 4
+        with pytest.raises(PermissionError):
+            reader.buffer("sim")[0] = {"shape": 5}
+    os.truncate(next(Path(path, "buffers").glob("*/0.bin")), 1)
+    with pytest.raises(tqlite.DamagedError, match="'pos'"):
+        store.buffer("sim")
+    assert [problem.field for problem in store.verify()] == ["pos"]
+    buffer.delete()

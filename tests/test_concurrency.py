@@ -1,0 +1,186 @@
+"""Threads, processes, forks and event loops at once."""
+
+import asyncio
+import os
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import FORK, Child, column, in_child, rows
+
+import tqlite
+from tqlite.disk import files
+
+
+def churn(store, name):
+    """Own keys must read back exactly. Shared ones must be whole: all of one put."""
+    rng, own, shared = random.Random(name), {}, ["s0", "s1", "s2"]
+    for step in range(60):
+        key, value = f"{name}-{rng.randrange(5)}", rng.randrange(1 << 40)
+        store.kv_put(key, "own", {"x": torch.full((rng.randrange(1, 9000),), value)})
+        own[key] = value
+        store.kv_put("tally", "tags", tag={f"{name}-{step}": step})
+        store.kv_batch_put(shared, "shared", {"a": torch.full((3, 2000), value), "b": [value] * 3})
+        got = store.kv_batch_get(shared, "shared")
+        assert len({*got["a"].values().unique().tolist(), *rows(got.get("b"))}) == 1
+        if step % 7 == 0:
+            store.kv_clear(key, "own")
+            del own[key]
+        if step % 29 == 5:
+            store.compact()
+        for key, value in own.items():
+            assert column(store, key, "own", "x")[0].unique().tolist() == [value]
+    return own
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_processes_and_threads_lose_no_update(small_segments, store, path, sync):
+    def process(number):
+        with tqlite.open(path, sync=sync) as own, ThreadPoolExecutor(2) as pool:
+            return list(pool.map(churn, [own] * 2, [f"{number}a", f"{number}b"]))
+
+    children = [Child(process, number) for number in range(8)]
+    expected = {
+        key: value for child in children for own in child.result() for key, value in own.items()
+    }
+    assert {
+        key: int(column(store, key, "own", "x")[0][0]) for key in store.kv_list("own")["own"]
+    } == expected
+    assert len(store.kv_list("tags")["tags"]["tally"]) == 16 * 60
+
+
+def test_a_read_only_process_follows_writers_that_come_and_go(path):
+    tqlite.open(path).close()
+
+    def write(number):
+        for step in range(40):
+            with tqlite.open(path) as store:
+                store.kv_put(f"{number}-{step}", "p", {"x": step})
+
+    def read():
+        with tqlite.open(path, readonly=True) as store:
+            seen = 0
+            while seen < 80:
+                keys = list(store.kv_list().get("p", ()))
+                assert len(keys) >= seen
+                seen = len(keys)
+                assert not keys or column(store, keys, "p", "x") == [int(key[2:]) for key in keys]
+        return seen
+
+    reader, writers = Child(read), [Child(write, number) for number in range(2)]
+    assert [child.result() for child in (*writers, reader)] == [None, None, 80]
+
+
+@pytest.mark.parametrize("child_does", ["write", "close", "exit"])
+def test_forking_during_a_put_loses_no_commit(store, child_does):
+    stop, written = threading.Event(), []
+
+    def keep_putting():
+        while not stop.is_set():
+            written.extend(store.kv_put(f"t{len(written)}", "p", {"x": torch.ones(999)}).keys)
+
+    def child(number):
+        if child_does == "write":
+            store.kv_put(f"c{number}", "p", {"x": torch.ones(1 << 19)})
+            asyncio.run(store.async_kv_put(f"c{number}", "p", tag={"n": number}))
+        elif child_does == "close":
+            store.close()
+
+    thread = threading.Thread(target=keep_putting)
+    thread.start()
+    try:
+        for number in range(15):
+            in_child(child, number)
+    finally:
+        stop.set()
+        thread.join()
+    expected = {*written, *(f"c{number}" for number in range(15) if child_does == "write")}
+    assert written
+    assert in_child(lambda: set(store.kv_list()["p"])) == expected
+
+
+def test_a_child_still_commits_after_its_parent_closed(path):
+    store, closed = tqlite.open(path), FORK.Event()
+    store.kv_put("parent", "p", {"x": 1})
+    child = Child(lambda: closed.wait() and store.kv_put("child", "p", {"x": 2}).keys)
+    store.close()
+    closed.set()
+    child.result()
+    with tqlite.open(path) as store:
+        assert column(store, ["parent", "child"], "p", "x") == [1, 2]
+
+
+def test_sixteen_processes_create_one_store(tmp_path):
+    for attempt in range(3):
+        barrier, path = FORK.Barrier(16), tmp_path / str(attempt) / "deep" / "store"
+
+        def create(number, barrier=barrier, path=path):
+            barrier.wait()
+            with tqlite.open(path) as store:
+                store.kv_put(str(number), "p", {"x": number})
+
+        for child in [Child(create, number) for number in range(16)]:
+            child.result()
+        with tqlite.open(path) as store:
+            assert column(store, map(str, range(16)), "p", "x") == list(range(16))
+
+
+def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypatch):
+    syncs, sync = [], files.sync
+    monkeypatch.setattr(files, "sync", lambda fd: (syncs.append(fd), sync(fd)))
+
+    async def main():
+        puts = [
+            store.async_kv_put(str(n), "p", {"x": object() if n == 7 else n}, {"n": n})
+            for n in range(200)
+        ]
+        return await asyncio.gather(*puts, return_exceptions=True)
+
+    results = asyncio.run(main())
+    assert isinstance(results.pop(7), tqlite.PickleNotAllowedError)
+    assert [meta.tags for meta in results] == [[{"n": n}] for n in range(200) if n != 7]
+    assert len(syncs) < 10
+    assert len(store.kv_list()["p"]) == 199
+
+
+def test_async_calls_leave_the_loop_running_while_the_store_is_busy(store):
+    async def main():
+        await store.async_kv_put("a", "p", {"x": 1})
+        with store._handle.core.catalog.lock:
+            calls = [
+                store.async_kv_put("b", "p", {"x": 2}),
+                store.async_kv_batch_get("a", "p"),
+                store.async_kv_list(),
+                store.async_kv_clear("c", "p"),
+            ]
+            waiting = asyncio.gather(*calls)
+            await asyncio.sleep(0.05)
+            assert not waiting.done()
+        await waiting
+        return await store.async_kv_batch_get_by_meta(tqlite.KVBatchMeta(["a", "b"], [{}, {}], "p"))
+
+    assert rows(asyncio.run(main()).get("x")) == [1, 2]
+
+
+def test_wait_returns_when_another_process_has_put_enough(store):
+    def produce():
+        for n in range(4):
+            time.sleep(0.02)
+            store.kv_put(str(n), "p", {"x": n} if n else {"other": n}, {"good": n != 2})
+
+    child = Child(produce)
+    assert store.wait("p", fields="x", where="good", count=2, timeout=60) == ["1", "3"]
+    child.result()
+    with pytest.raises(TimeoutError, match="5 samples"):
+        store.wait("p", count=5, timeout=0.05)
+
+
+def test_an_unclosed_store_lets_go_of_its_descriptors(path):
+    tqlite.open(path).kv_put("a", "p", {"x": 1})
+    before = len(os.listdir("/proc/self/fd")), threading.active_count()
+    for _ in range(20):
+        tqlite.open(path).kv_put("a", "p", {"x": 1})
+    assert (len(os.listdir("/proc/self/fd")), threading.active_count()) <= before

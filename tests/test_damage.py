@@ -1,0 +1,224 @@
+"""Damage from outside gives an error or the right value: no crash, no hang, no huge allocation."""
+
+import contextlib
+import os
+import random
+import resource
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+import torch
+from support import cli, column, contents, in_child, memory, same, segments
+from test_values import OBJECTS
+
+import tqlite
+from tqlite.columns import decode, tensors
+from tqlite.values import objects, where
+
+
+@pytest.fixture
+def closed(path):
+    """A closed store with raw, compressed and object values in two segments, and what it holds."""
+    for number, compression in enumerate([False, "zstd"]):
+        with tqlite.open(path, compression=compression) as store:
+            keys = [f"{number}-{n}" for n in range(12)]
+            fields = {
+                "x": [torch.arange(20 + n) for n in range(12)],
+                "o": [{"t": torch.ones(n), "s": ("é" * 80, n)} for n in range(12)],
+            }
+            store.kv_batch_put(keys, "p", fields, [{"n": n} for n in range(12)])
+            expected = contents(store)
+    return expected
+
+
+def flip(file, offset, mask=0x10):
+    with open(file, "r+b") as opened:
+        opened.seek(offset)
+        byte = opened.read(1)[0]
+        opened.seek(offset)
+        opened.write(bytes([byte ^ mask]))
+
+
+def sql(path, statement):
+    with contextlib.closing(sqlite3.connect(f"{path}/catalog-0.db")) as db:
+        db.executescript(statement)
+
+
+def with_little_memory(function):
+    def limited():
+        resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + (1 << 30),) * 2)
+        return function()
+
+    return in_child(limited)
+
+
+def test_verify_names_the_damaged_value_and_the_rest_stays_readable(closed, path):
+    flip(segments(path)[0], 20 * 8 + 3)
+    with tqlite.open(path, verify=True) as store:
+        for _ in range(2):  # Compaction moves damage along, and does not hide it.
+            assert [problem[1:] for problem in store.verify()] == [("p", "0-1", "x")]
+            for read in (
+                lambda: store.kv_batch_get(list(store.kv_list()["p"]), "p"),
+                lambda: list(store.dataset("p", batch_size=5)),
+            ):
+                with pytest.raises(tqlite.DamagedError, match="'x' of key '0-1' in partition 'p'"):
+                    read()
+            assert same(
+                column(store, ["0-0", "0-2"], "p", "x"), [torch.arange(20), torch.arange(22)]
+            )
+            store.compact()
+            store.compact(compress=True)
+    assert "'x' of key '0-1'" in cli("verify", path, status=1).stdout
+    cli("clear", path, "p", "0-1")
+    assert "ok" in cli("verify", path).stdout
+
+
+@pytest.mark.parametrize("harm", ["truncated", "missing"])
+def test_a_segment_that_is_cut_or_gone_is_an_error_even_once_mapped(closed, path, harm):
+    with tqlite.open(path) as store:
+        keys, dataset = list(store.kv_list()["p"]), store.dataset("p", batch_size=4)
+        store.kv_batch_get(keys, "p")
+        os.truncate(segments(path)[0], 0) if harm == "truncated" else segments(path)[0].unlink()
+        reads = [
+            lambda: store.kv_batch_get(keys, "p"),
+            lambda: store.kv_batch_get(keys[0], "p"),
+            lambda: list(dataset),
+            lambda: list(store.dataset("p")),
+        ]
+        for read in reads:
+            with pytest.raises(tqlite.DamagedError, match=harm):
+                read()
+        store.compact()
+        assert len(store.verify()) == 24
+        assert same(column(store, "1-0", "p", "x"), [torch.arange(20)])
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: sql(path, "PRAGMA user_version = 99"), "format 99.*upgrade"),
+        (
+            lambda path: sql(
+                path, "CREATE TRIGGER t AFTER INSERT ON samples BEGIN DELETE FROM samples; END"
+            ),
+            "damaged",
+        ),
+        (lambda path: Path(path, "catalog-0.db").write_bytes(b"junk" * 999), "damaged"),
+        (lambda path: os.truncate(f"{path}/catalog-0.db", 0), "damaged"),
+        (lambda path: os.truncate(f"{path}/catalog-0.db", 9000), "damaged"),
+        (lambda path: os.unlink(f"{path}/catalog-0.db"), "catalog is missing"),
+    ],
+)
+def test_a_damaged_or_newer_catalog_is_a_clear_error(closed, path, harm, message):
+    harm(path)
+    for readonly in (True, False):
+        with pytest.raises(tqlite.TqliteError, match=message):
+            tqlite.open(path, readonly=readonly)
+    cli("ls", path, status=1)
+    assert len(segments(path)) == 2
+
+
+def test_verify_finds_totals_that_do_not_match(closed, path):
+    sql(path, "UPDATE segments SET live = live + 1")
+    assert "totals" in cli("verify", path, status=1).stdout
+
+
+def test_flipped_bytes_in_segments_give_an_error_or_the_right_value(closed, path, full):
+    def fuzz():
+        rng = random.Random(0)
+        with (
+            tqlite.open(path, readonly=True, verify=True) as checking,
+            tqlite.open(path, readonly=True) as trusting,
+        ):
+            for _ in range(3000 if full else 150):
+                file = rng.choice(segments(path))
+                place = (file, rng.randrange(file.stat().st_size), rng.randrange(1, 256))
+                flip(*place)
+                with contextlib.suppress(tqlite.DamagedError):
+                    assert same(contents(checking), closed)
+                with contextlib.suppress(tqlite.DamagedError):
+                    assert same(
+                        column(trusting, [key for _, key in closed], "p", "o"),
+                        [fields["o"] for _, fields in closed.values()],
+                    )
+                flip(*place)
+
+    with_little_memory(fuzz)
+
+
+def test_damaged_extents_give_an_error_or_some_value(closed, path, tmp_path, full):
+    def fuzz():
+        rng, errors = random.Random(0), 0
+        for _ in range(2000 if full else 120):
+            copy = shutil.copytree(path, tmp_path / "copy")
+            with contextlib.closing(sqlite3.connect(copy / "catalog-0.db")) as db, db:
+                row, extents = rng.choice(db.execute("SELECT row, extents FROM samples").fetchall())
+                db.execute(
+                    "UPDATE samples SET extents = ? WHERE row = ?", (mutated(extents, rng), row)
+                )
+            with tqlite.open(copy, readonly=True) as store:
+                keys = list(store.kv_list()["p"])
+                for read in (
+                    lambda: store.kv_batch_get(keys, "p"),
+                    lambda: contents(store),
+                    lambda: list(store.dataset("p", batch_size=9)),
+                ):  # noqa: B023
+                    try:
+                        read()
+                    except tqlite.DamagedError:
+                        errors += 1
+                        assert store.verify()
+            shutil.rmtree(copy)
+        return errors
+
+    assert with_little_memory(fuzz) > 100
+
+
+def mutated(data, rng, alphabet=range(256)):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        at, kind = rng.randrange(len(data) + 1), rng.random()
+        data[at : at + (kind < 0.9)] = [rng.choice(alphabet)] * (
+            1 if kind < 0.8 else rng.choice([0, 9])
+        )
+    return bytes(data)
+
+
+def test_the_object_decoder_refuses_malformed_bytes(full):
+    from PIL import Image
+
+    encoder = objects.Encoder(other=tensors.raw)
+    seeds = [encoder.encode(value) for value in [*OBJECTS, Image.new("P", (3, 2))]]
+
+    def fuzz():
+        rng, refused = random.Random(0), 0
+        for _ in range(1_000_000 if full else 30_000):
+            data = mutated(rng.choice(seeds), rng, rng.choice([range(256), b'0123456789-,[]{}".e']))
+            try:
+                objects.decode(
+                    [memoryview(data)], lambda raw: decode.opened(raw, allow_pickle=False)
+                )
+            except tqlite.DamagedError:
+                refused += 1
+        return refused
+
+    assert with_little_memory(fuzz) > 10_000
+
+
+def test_the_where_parser_refuses_malformed_text(full):
+    rng, refused = random.Random(0), 0
+    for _ in range(200_000 if full else 5000):
+        text = mutated(
+            b"not a.b[0] > -1.5 and (s in ('x', 2) or tag['k'] is None)",
+            rng,
+            b" ()[]{}'\".,-<>=!a1*:",
+        )
+        try:
+            test = where.compile_where(text.decode())
+        except tqlite.InvalidInputError:
+            refused += 1
+        else:
+            assert test({"a": {"b": [1]}, "s": "x", "k": None}) in (True, False, None)
+    assert 1000 < refused

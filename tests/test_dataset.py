@@ -1,0 +1,250 @@
+"""What a dataset selects and delivers."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import Child, memory, rows, same
+from torch.utils.data import DataLoader
+
+import tqlite
+
+COUNT = 101
+KEYS = list(map(str, range(COUNT)))
+
+
+def curve(n):
+    return torch.arange(4 + n % 7) + n
+
+
+@pytest.fixture
+def filled(store):
+    fields = {
+        "n": torch.arange(COUNT),
+        "curve": list(map(curve, range(COUNT))),
+        "pair": torch.arange(2.0 * COUNT).reshape(-1, 2),
+        "text": KEYS,
+    }
+    store.kv_batch_put(
+        KEYS,
+        "p",
+        fields,
+        [{"split": "val" if n % 10 == 0 else "train", "weight": n / 2} for n in range(COUNT)],
+    )
+    return store
+
+
+def numbers(batches):
+    return [batch["n"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": True}, {"compression": "zstd"}])
+def test_batches_hold_the_right_rows_in_the_right_layouts(filled, path, options):
+    with tqlite.open(path, **options) as store:
+        store.kv_batch_put(KEYS[::2], "p", {"curve": list(map(curve, range(0, COUNT, 2)))})
+        dataset = store.dataset(
+            "p",
+            tags=["weight", "split"],
+            batch_size=10,
+            shuffle=True,
+            with_keys=True,
+            with_lengths=True,
+        )
+    batches = list(dataset)
+    assert len(batches) == len(dataset) == 11
+    assert sorted(n for batch in numbers(batches) for n in batch) == list(range(COUNT))
+    for batch in batches:
+        own = batch["n"].tolist()
+        assert type(batch) is dict
+        assert batch["curve"].layout == torch.jagged  # Even in the last batch, of one row.
+        assert same(rows(batch["curve"]), list(map(curve, own)))
+        assert batch["pair"].tolist() == [[2 * n, 2 * n + 1] for n in own]
+        assert batch["text"] == batch["_key"] == list(map(str, own))
+        assert batch["weight"].tolist() == [n / 2 for n in own]
+        assert batch["split"] == ["val" if n % 10 == 0 else "train" for n in own]
+        assert batch["_lengths"]["curve"].tolist() == [len(curve(n)) for n in own]
+
+
+def test_samples_padding_transforms_and_the_indexed_view(filled):
+    dataset = filled.dataset(
+        "p",
+        fields=["n", "curve", "text"],
+        transform=lambda sample: sample | {"twice": 2 * sample["n"]},
+    )
+    expected = {"n": torch.tensor(3), "curve": curve(3), "text": "3", "twice": torch.tensor(6)}
+    assert same(list(dataset)[3], expected)
+    assert same(dataset.indexed()[3 - COUNT], expected)
+    assert len(pickle.dumps(dataset.indexed()[3]["curve"])) < 600
+    assert numbers(DataLoader(filled.dataset("p", fields="n").indexed(), batch_size=100))[1] == [
+        100
+    ]
+    [batch] = filled.dataset(
+        "p", keys=["1", "0"], fields="curve", batch_size=2, layout="padded", pad_value=-1
+    )
+    assert batch["curve"].tolist() == [[1, 2, 3, 4, 5], [0, 1, 2, 3, -1]]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(
+    "index",
+    [
+        0,
+        -1,
+        slice(4),
+        slice(2, None),
+        slice(-3, None),
+        slice(1, -1),
+        slice(0, 4, 2),
+        slice(None, None, -1),
+        [3, 0],
+    ],
+)
+def test_a_window_is_the_index_of_each_row(filled, path, index, verify):
+    with tqlite.open(path, verify=verify) as store:
+        [batch] = store.dataset("p", fields={"w": ("curve", index)}, batch_size=COUNT)
+    expected = [torch.from_numpy(curve(n).numpy()[index, ...].copy()) for n in range(COUNT)]
+    assert same(rows(batch["w"]), expected)
+    assert batch["w"].is_nested == (len({row.shape for row in expected}) > 1)
+
+
+def test_views_are_stored_by_name(filled, path):
+    filled.add_view(
+        "val",
+        "p",
+        fields={"x": ("curve", slice(2)), "y": "n"},
+        tags=["weight"],
+        where="split == 'val'",
+    )
+    filled.close()
+    with tqlite.open(path) as store:
+        [batch] = store.dataset(view="val", where=lambda tag: tag["weight"] < 6, batch_size=9)
+        assert {name: value.tolist() for name, value in batch.items()} == {
+            "x": [[0, 1], [10, 11]],
+            "y": [0, 10],
+            "weight": [0, 5],
+        }
+        with pytest.raises(TypeError, match="function"):
+            store.add_view("no", "p", where=len)
+
+
+def test_numbers_and_arrays_arrive_as_tensors_and_nested_fields_as_dicts(store):
+    for n, reward in enumerate([1, 0.5]):
+        store.kv_put(
+            str(n),
+            "p",
+            {
+                "reward": reward,
+                "a": np.ones(n + 1, np.int16),
+                "mixed": torch.ones([2] * n),
+                "list": [n],
+            },
+        )
+    store.kv_batch_put(
+        ["0", "1"],
+        "p",
+        {"obs": {"eye": torch.eye(2)}, "image": [torch.ones(1, 2), torch.ones(2, 1)]},
+    )
+    [batch] = store.dataset("p", batch_size=2)
+    assert batch["reward"].tolist() == [1, 0.5]
+    assert same(rows(batch["a"]), [torch.ones(n, dtype=torch.int16) for n in (1, 2)])
+    assert same(rows(batch["image"]), [torch.ones(1, 2), torch.ones(2, 1)])
+    assert same(
+        [batch["mixed"], batch["list"], batch["obs"]],
+        [[torch.ones(()), torch.ones(2)], [[0], [1]], {"eye": torch.eye(2)}],
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fields": ["n", "extra"]}, "'extra'.*100 of 101.*missing=\"skip\""),
+        ({}, "'extra'"),
+        ({"fields": "n", "tags": ["nope"]}, "tag 'nope'"),
+        ({"keys": ["1", "nope"]}, "'nope'.*missing=\"skip\""),
+        ({"fields": "nope", "missing": "skip"}, "empty.*'nope'"),
+        ({"where": "weight < 0"}, "empty"),
+        ({"fields": {"w": ("curve", slice(5))}}, "'curve' of key '0'.*too short"),
+        ({"fields": {"w": ("text", 0)}}, "no window"),
+        ({"fields": "curve", "layout": "dense"}, "'curve'.*shape"),
+        ({"fields": "curve", "max_tokens": 9}, "key '6'.*max_tokens"),
+        ({"fields": {"split": "n"}, "tags": ["split"]}, "'split' names two"),
+        ({"fields": "n", "batch_size": 200, "tail": "drop"}, "empty"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"rank": 2, "world_size": 2}, "rank"),
+        ({"view": "nope"}, "view 'nope'"),
+    ],
+)
+def test_errors_come_at_construction_and_name_the_cause(filled, options, cause):
+    filled.kv_put("5", "p", {"extra": 1})
+    with pytest.raises(ValueError, match=cause):
+        filled.dataset("p", **options)
+
+
+def test_skipping_logs_the_counts(filled, caplog):
+    filled.kv_batch_put(["5", "7"], "p", {"extra": [1, 2]})
+    assert numbers(filled.dataset("p", keys=["5", "6", "7", "nope"], missing="skip")) == [5, 7]
+    assert "1 keys" in caplog.text
+    assert "1 samples" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "persistent"),
+    [("fork", False), ("fork", True), ("spawn", True), ("forkserver", True)],
+)
+def test_the_stream_of_batches_does_not_depend_on_workers(filled, method, persistent):
+    dataset = filled.dataset("p", batch_size=8, shuffle=True, rank=1, world_size=2)
+    loader = DataLoader(
+        dataset,
+        None,
+        num_workers=3 if method == "fork" else 2,
+        multiprocessing_context=method,
+        persistent_workers=persistent,
+    )
+    epochs = []
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        batches = list(loader)
+        epochs.append(numbers(batches))
+        assert epochs[-1] == numbers(dataset)
+        assert all(
+            same(rows(batch["curve"]), list(map(curve, batch["n"].tolist()))) for batch in batches
+        )
+        filled.clear_partition("p")
+        filled.compact()
+    assert epochs[0] != epochs[1]
+
+
+def test_ranks_come_from_the_environment_and_repeat_only_where_they_must(
+    filled, monkeypatch, caplog
+):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    shares = []
+    for rank in range(4):
+        monkeypatch.setenv("RANK", str(rank))
+        shares += numbers(filled.dataset("p", keys=KEYS[:3], batch_size=2))
+    assert shares == [[0], [1], [2], [0]]
+    assert "repeating 1 of 3" in caplog.text
+    assert len(filled.dataset("p", rank=0, world_size=1)) == COUNT
+
+
+def test_a_snapshot_survives_appends_and_compaction_but_not_overwrites(filled):
+    snapshot = pickle.loads(pickle.dumps(filled.dataset("p", fields="n").snapshot))
+    filled.kv_put("later", "p", {"unscored": 1})
+    filled.kv_put("3", "p", {"text": "changed"})
+    filled.compact(compress=True)
+    assert numbers(filled.dataset("p", fields="n", snapshot=snapshot)) == list(range(COUNT))
+    filled.kv_put("3", "p", {"n": torch.tensor(-3)})
+    with pytest.raises(tqlite.SnapshotError):
+        filled.dataset("p", fields="n", snapshot=snapshot)
+
+
+def test_a_workers_private_memory_stays_flat(store):
+    store.kv_batch_put(list(map(str, range(100000))), "p", {"x": torch.ones(100000, 64)})
+    dataset = store.dataset("p", batch_size=100, shuffle=True, with_keys=True)
+
+    def growth():
+        marks = [memory() for step, _ in enumerate(dataset) if step in (10, 999)]
+        return marks[1] - marks[0]
+
+    assert Child(growth).result() < 2 << 20

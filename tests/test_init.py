@@ -1,0 +1,85 @@
+"""The module-level functions, and one program on one store."""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+
+import pytest
+from support import in_child, python, rows
+
+import tqlite as tq
+
+
+def test_the_path_is_the_argument_then_conf_then_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("TQLITE_PATH", str(tmp_path / "env"))
+    conf = {"path": str(tmp_path / "conf"), "backend": {"SimpleStorage": {"total_storage_size": 1}}}
+    for arguments, name in (
+        ({"conf": conf, "path": tmp_path / "arg"}, "arg"),
+        ({"conf": conf}, "conf"),
+        ({}, "env"),
+    ):
+        tq.init(**arguments)
+        assert tq.current_store().path == str(tmp_path / name)
+        tq.close()
+
+
+def test_with_no_path_each_run_starts_empty(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        tq.init()
+        tq.init()
+        assert tq.kv_list() == {}
+        tq.kv_put("a", "p", {"x": 1})
+        tq.close()
+    assert len(os.listdir("tqlite-runs")) == caplog.text.count("tqlite-runs") == 2
+
+
+def test_reopening_says_how_many_samples_there_are(path, caplog):
+    for _ in range(2):
+        tq.init(path=path)
+        meta = asyncio.run(tq.async_kv_batch_put(["a", "b"], "p", {"x": [1, 2]}))
+        assert rows(pickle.loads(pickle.dumps(tq.kv_batch_get_by_meta))(meta).get("x")) == [1, 2]
+        tq.close()
+    assert caplog.text.count("holds 2 samples") == 1
+
+
+def test_one_program_never_splits_across_stores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match="init"):
+        tq.kv_list()
+    with pytest.raises(AssertionError, match="child process was given no store"):
+        in_child(tq.init)
+    with monkeypatch.context() as patch:
+        patch.setenv("TQLITE_PATH", "typo")
+        with pytest.raises(FileNotFoundError):
+            tq.kv_list()
+    with monkeypatch.context() as patch:
+        patch.setenv("TORCHELASTIC_RUN_ID", "job")
+        with pytest.raises(ValueError, match="torchrun"):
+            tq.init()
+    tq.init(path="first")
+    with pytest.raises(ValueError, match="already open"):
+        tq.init(path="second")
+    assert os.listdir() == ["first"]
+
+
+def put_from_a_child():
+    tq.kv_put("child", "p", {"x": range(3)})  # Needs the parent's allow_pickle.
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_attach_with_the_same_options(tmp_path, method):
+    for name in ("first", "second"):  # A fork server still has the first one's environment.
+        tq.init(path=tmp_path / name, allow_pickle=True)
+        child = multiprocessing.get_context(method).Process(target=put_from_a_child)
+        child.start()
+        child.join()
+        assert rows(tq.kv_batch_get("child", "p").get("x")) == [range(3)]
+        tq.close()
+
+
+def test_a_subprocess_attaches_by_a_bare_init(path):
+    tq.init(path=path, sync=False)
+    python("import tqlite as tq; tq.init(); tq.kv_put('a', 'p', tag={'n': 1})")
+    assert tq.kv_list() == {"p": {"a": {"n": 1}}}

@@ -1,0 +1,69 @@
+"""Each use of private parts gives what the public route gives."""
+
+import pickle
+
+import pytest
+import torch
+from support import rows, same
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+from tqlite.columns import shortcuts
+
+
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_jagged(dimension):
+    values, offsets = torch.rand(5, 5), torch.tensor([0, 1, 5])
+    fast = shortcuts.jagged(values, offsets, dimension, 1, 4)
+    public = torch.nested.nested_tensor_from_jagged(
+        values, offsets, jagged_dim=dimension + 1, min_seqlen=1, max_seqlen=4
+    )
+    assert (type(fast), fast.shape, fast.stride(), fast.dtype, fast.layout) == (
+        type(public),
+        public.shape,
+        public.stride(),
+        public.dtype,
+        public.layout,
+    )
+    assert vars(fast).keys() >= {name for name in vars(public) if "dynamo" not in name}
+    for made in (
+        fast,
+        pickle.loads(pickle.dumps(fast)),
+        shortcuts.jagged_mapped(fast, torch.clone),
+        (fast + public) / 2,
+    ):
+        assert same(rows(made), rows(public))
+        assert same(made.to_padded_tensor(0), public.to_padded_tensor(0))
+    assert shortcuts.jagged_parts(public)[1:] == ([0, 1, 5], None, dimension)
+    assert same(
+        [rows(part)[0] for part in shortcuts.jagged_cut(public, [slice(0, 1), slice(1, 2)])],
+        rows(public),
+    )
+
+
+def test_gradients_flow_through_a_jagged_result():
+    layer = torch.nn.Linear(2, 1)
+    layer(
+        shortcuts.jagged(torch.ones(5, 2), torch.tensor([0, 1, 5]), 0, 1, 4)
+    ).values().sum().backward()
+    assert layer.weight.grad.tolist() == [[5, 5]]
+
+
+def test_tensordict():
+    fast = shortcuts.tensordict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, torch.Size([2]))
+    public = TensorDict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, [2])
+    assert repr(fast) == repr(public)
+    assert (fast[1] == public[1]).all()
+
+
+def test_object_stack():
+    values = ["a", [1, 2], {"k": None}, (3,)]
+    fast, public = (
+        shortcuts.object_stack(values),
+        NonTensorStack(*(NonTensorData(data=value) for value in values)),
+    )
+    assert (repr(fast), fast.tolist()) == (repr(public), public.tolist())
+    assert vars(fast).keys() == vars(public).keys()
+    assert vars(fast.tensordicts[0]).keys() == vars(public.tensordicts[0]).keys()
+    assert pickle.loads(pickle.dumps(fast))[1:].clone().tolist() == values[1:]
+    fast[0] = NonTensorData(data="changed")
+    assert fast.tolist() == ["changed", *values[1:]]
