@@ -134,6 +134,6 @@ class PlainWriter:
             os.lseek(self._data, 0, os.SEEK_SET)
             os.fsync(self._data)
 
-    def __del__(self) -> None:
-        os.close(self._data)
-        os.close(self._log)
+    def __del__(self, close: Any = os.close) -> None:
+        close(self._data)
+        close(self._log)

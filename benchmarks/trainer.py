@@ -72,7 +72,7 @@ def _step(tq: Any, pool: ProcessPoolExecutor) -> bool:
     prompts = new_keys(PROMPTS)
     tq.kv_batch_put(prompts, "train", tags=[{"status": "pending"}] * PROMPTS)
     jobs = [pool.submit(_generate, prompts[n::WORKERS]) for n in range(WORKERS)]
-    while sum(tag["status"] == "finished" for tag in tq.kv_list()["train"].values()) < PROMPTS:
+    while sum(tag.get("status") == "finished" for tag in tq.kv_list()["train"].values()) < PROMPTS:
         for job in jobs:
             if job.done():
                 job.result()

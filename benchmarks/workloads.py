@@ -1,13 +1,14 @@
 """The batches that are timed, and reading every byte of a result."""
 
-import itertools
 import uuid
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict
+from torch.nested._internal.nested_tensor import NestedTensor
+
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 def new_keys(count: int) -> list[str]:
@@ -49,35 +50,31 @@ def tags(rows: int) -> list[dict[str, Any]]:
     return [{"status": "success", "step": n // 64, "seq_len": 100 + n % 900} for n in range(rows)]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) is torch.Tensor and not value.is_nested:
-        yield value.numpy()
-    elif isinstance(value, torch.Tensor):  # The public `values()` costs more than a small get.
-        yield value._values.numpy() if value.layout == torch.jagged else value.values().numpy()
+def _leaves(value: Any, found: list[Any]) -> list[Any]:
+    if type(value) is NestedTensor:
+        found.append(value._values.numpy())  # The public `values()` costs more than a small get.
+    elif isinstance(value, torch.Tensor):
+        found.append((value.values() if value.is_nested else value).numpy())
     elif isinstance(value, str):
-        yield np.frombuffer(value.encode(), np.uint8)
-    elif isinstance(value, NonTensorStack | list):
-        items = value if isinstance(value, list) else value.tolist()
-        yield from (
-            _leaves("".join(items))
-            if isinstance(items[0], str)
-            else itertools.chain.from_iterable(map(_leaves, items))
-        )
-    elif isinstance(value, Mapping | TensorDict):
-        for _, inner in value.items():
-            yield from _leaves(inner)
+        found.append(np.frombuffer(value.encode(), np.uint8))
+    elif isinstance(value, np.ndarray):
+        found.append(value)
     else:
-        yield np.asarray(value)
+        items = value.tolist() if type(value) is NonTensorStack else value
+        items = items if type(items) is list else [inner for _, inner in items.items()]
+        for item in ["".join(items)] if isinstance(items[0], str) else items:
+            _leaves(item, found)
+    return found
 
 
 def size_of(batch: Any) -> int:
-    return sum(leaf.nbytes for leaf in _leaves(batch))
+    return sum(leaf.nbytes for leaf in _leaves(batch, []))
 
 
 def checksum(batch: Any) -> int:
     """Reads every byte. It is the same for the same rows, in any order or layout."""
     total = 0
-    for leaf in _leaves(batch):
-        words = leaf.view(f"u{leaf.itemsize}")
+    for leaf in _leaves(batch, []):
+        words = leaf.view(_WORDS[leaf.itemsize])
         total += int(np.add.reduce(words, None, words.dtype if leaf.itemsize > 2 else np.uint32))
     return total % (1 << 32)

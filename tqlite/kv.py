@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqlite.catalog import queries
+from tqlite.catalog import bulk, queries
 from tqlite.catalog.changes import Stored
 from tqlite.catalog.connection import Database
-from tqlite.catalog.queries import Rows
 from tqlite.engine.handle import Handle
 from tqlite.engine.reading import ValueReader
 from tqlite.engine.staging import Put
@@ -20,7 +19,7 @@ from tqlite.errors import (
 )
 from tqlite.meta import KVBatchMeta
 from tqlite.values import names, tags
-from tqlite.values.layouts import Layout, selected
+from tqlite.values.layouts import Layout, Table, selected
 from tqlite.values.names import Path, shown
 from tqlite.values.where import Test
 
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Parser = Callable[[Any], Any] | None
+_Pages = list[tuple[list[str], str]]
 
 
 def prepare(
@@ -71,9 +71,10 @@ def meta_of(partition: str, stored: Stored) -> KVBatchMeta:
 
 
 class Plan(NamedTuple):
-    """The rows of a get, and what their partition has seen of shapes."""
+    """The samples of a get, and what their partition has seen of shapes."""
 
-    rows: Rows
+    keys: Sequence[str]
+    extents: bulk.Extents
     partition: str
     shapes: str
 
@@ -92,10 +93,10 @@ def _plan(db: Database, partition: str, keys: list[str]) -> Plan:
         raise KeyNotFoundError(
             f"keys {listed(keys)} were not found: there is no partition {brief(partition)}"
         )
-    rows = queries.extents_by_keys(db, found.id, keys)
-    if len(rows.extents) != len(keys):
+    extents = bulk.extents_by_keys(db, found.id, keys)
+    if len(extents.layouts) != len(keys):
         raise keys_not_found(partition, keys, queries.by_keys(db, found.id, keys).keys)
-    return Plan(rows._replace(keys=keys), partition, found.shapes)
+    return Plan(keys, extents, partition, found.shapes)
 
 
 def get(
@@ -121,8 +122,8 @@ def read(
     engine, options, failed = handle.engine, handle.options, None
     engine.upkeep.start()
     while True:
-        rows, partition, shapes = plan()
-        table = rows.table()
+        keys, extents, partition, shapes = plan()
+        table = Table(*extents)
         common = table.common_paths()
         paths = common if asked is None else selected(common, asked)
         if not paths:
@@ -132,37 +133,38 @@ def read(
                 else f"fields {listed([shown(p) for p in asked])} were not found"
             )
             raise FieldNotFoundError(
-                f"{wanted} in all of keys {listed(rows.keys, 3)} of partition {brief(partition)}; "
+                f"{wanted} in all of keys {listed(keys, 3)} of partition {brief(partition)}; "
                 f"the fields that they all have are: {listed([shown(path) for path in common], 30)}"
             )
         reader = ValueReader(
-            engine.core.reader, partition, rows.keys.__getitem__, verify=options.verify
+            engine.core.reader, partition, keys.__getitem__, verify=options.verify
         )
         try:
             return fetch.batch(
                 reader, table, paths, shapes, layout, pad_value, options.allow_pickle
             )
         except SegmentMissingError:
-            if rows.extents == failed:  # The catalog still names it, so it was not reclaimed.
+            if extents == failed:  # The catalog still names it, so it was not reclaimed.
                 raise
-            failed = rows.extents
+            failed = extents
 
 
-def listing(
-    handle: Handle, partition: str | None, where: Test | None
-) -> dict[str, dict[str, tags.Tag]]:
-    def query(db: Database) -> list[tuple[str, Sequence[str], Sequence[str]]]:
+def listing(handle: Handle, partition: str | None, where: Test | None) -> dict[str, dict[str, tags.Tag]]:
+    def query(db: Database) -> list[tuple[str, _Pages]]:
         found = queries.partitions(db) if partition is None else [queries.partition(db, partition)]
-        return [(p.name, *queries.keys_and_tags(db, p.id)) for p in found if p and p.listed]
+        return [(p.name, bulk.keys_and_tags(db, p.id)) for p in found if p and p.listed]
 
     if partition is not None:
         partition = names.check_name(partition, "partition")
-    return {name: _matching(keys, texts, where) for name, keys, texts in handle.read(query)}
+    return {name: _matching(pages, where) for name, pages in handle.read(query)}
 
 
-def _matching(keys: Sequence[str], texts: Sequence[str], where: Test | None) -> dict[str, tags.Tag]:
-    pairs = zip(keys, tags.decode(texts), strict=True)
-    return dict(pairs) if where is None else {key: tag for key, tag in pairs if where(tag)}
+def _matching(pages: _Pages, where: Test | None) -> dict[str, tags.Tag]:
+    found: dict[str, tags.Tag] = {}
+    for keys, joined in pages:
+        pairs = zip(keys, tags.decode_joined(joined, len(keys)), strict=True)
+        found.update(pairs if where is None else ((key, tag) for key, tag in pairs if where(tag)))
+    return found
 
 
 def layouts_with(db: Database, part: int, paths: Sequence[Path]) -> list[queries.Usage]:
@@ -177,13 +179,13 @@ def ready_keys(
 ) -> list[str] | None:
     """The keys that have the fields and match, if there are at least `count`."""
 
-    def query(db: Database) -> tuple[Sequence[str], Sequence[str]]:
+    def query(db: Database) -> _Pages:
         found = queries.partition(db, partition)
         usage = layouts_with(db, found.id, paths) if found else []
         if not found or sum(used.samples for used in usage) < count:
-            return (), ()
-        return queries.keys_and_tags(db, found.id, [used.layout.id for used in usage])
+            return []
+        return bulk.keys_and_tags(db, found.id, [used.layout.id for used in usage])
 
-    keys, texts = handle.read(query)
-    matches = list(_matching(keys, texts, where) if where else keys)
+    pages = handle.read(query)
+    matches = list(_matching(pages, where)) if where else [key for keys, _ in pages for key in keys]
     return matches if len(matches) >= count else None

@@ -8,14 +8,12 @@ import numpy as np
 
 from tqlite import kv
 from tqlite.buffers.fields import Fields
-from tqlite.catalog import queries
-from tqlite.catalog.connection import Database
 from tqlite.disk.memory import Ints, Mapping
 from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import InvalidInputError
 from tqlite.meta import KVBatchMeta
-from tqlite.values import names, tags as tag_codec
+from tqlite.values import names
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
 
 _ROWS_A_PUT = 1 << 14
@@ -96,12 +94,8 @@ class _LargeMeta(KVBatchMeta):
 
     @functools.cached_property
     def tags(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        def query(db: Database) -> dict[str, str]:
-            found = queries.partition(db, self.partition_id or "")
-            return dict(zip(*queries.keys_and_tags(db, found.id), strict=True)) if found else {}
-
-        texts = self._made_of[0].read(query)
-        return tag_codec.decode([texts.get(key, tag_codec.EMPTY) for key in self.keys])
+        stored = kv.listing(self._made_of[0], self.partition_id, None).get(self.partition_id or "", {})
+        return [stored.get(key, {}) for key in self.keys]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KVBatchMeta, (self.keys, self.tags, self.partition_id, self.fields, self.extra_info)

@@ -1,9 +1,9 @@
 """Changing the catalog: the steps of one write transaction."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 from tqlite.catalog import batches, queries
@@ -87,6 +87,20 @@ class Changes:
             self.db.execute("UPDATE partitions SET listed = 1 WHERE id = ?", (found.id,))
         return found
 
+    def put_all(self, puts: Sequence[Staged]) -> list[Stored]:
+        """As one `put` after another, but neighbours on other keys of a partition share statements."""
+        stored: list[Stored] = []
+        while len(stored) < len(puts):
+            run = _combinable(puts, len(stored))
+            if len(run) == 1:
+                stored.append(self.put(run[0]))
+                continue
+            rows, merged = self.put(_combined(run))
+            bounds = itertools.accumulate((len(one.keys) for one in run), initial=0)
+            for a, b in itertools.pairwise(bounds):
+                stored.append(Stored(Rows(*[column[a:b] for column in rows]), merged[a:b]))  # type: ignore[arg-type]
+        return stored
+
     def put(self, staged: Staged) -> Stored:
         self.note_unsynced()
         partition = self.partition(staged.partition, listed=not staged.cleared)
@@ -113,7 +127,7 @@ class Changes:
         """Write `new`, of which `old` holds the rows that exist already."""
         ids = [layout.id for layout in new.layouts]
         values = list(
-            chain.from_iterable(zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True))
+            itertools.chain.from_iterable(zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True))
         )
         sql = (_UPSERT if old.keys else _INSERT).format(table)
         batches.run(self.db, sql, (part, self.version), values, "(?1,?2,?,?,?,?,?)")
@@ -240,6 +254,29 @@ class Changes:
             self.db.execute("DELETE FROM notes WHERE kind = ? AND name = ?", (kind, name))
         else:
             self.db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, json.dumps(body)))
+
+
+def _combinable(puts: Sequence[Staged], start: int) -> Sequence[Staged]:
+    keys: set[str] = set()
+    for stop in range(start, len(puts)):
+        put = puts[stop]
+        plain = put.ids is None and not put.cleared and put.partition == puts[start].partition
+        if not plain or not keys.isdisjoint(put.keys):
+            return puts[start : max(stop, start + 1)]
+        keys.update(put.keys if stop + 1 < len(puts) else ())
+    return puts[start:]
+
+
+def _combined(puts: Sequence[Staged]) -> Staged:
+    whole = Staged(puts[0].partition, [], [], [], [], [], {})
+    for put in puts:
+        whole.keys += put.keys
+        whole.tags += put.tags
+        whole.tag_texts += put.tag_texts
+        whole.layouts += put.layouts
+        whole.extents += put.extents
+        shapes.add(whole.shapes, put.shapes)
+    return whole
 
 
 def _merged(old: Rows, new: Rows, new_tags: list[Tag]) -> Stored:

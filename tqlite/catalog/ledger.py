@@ -9,7 +9,7 @@ from tqlite.catalog.schema import ID_MASK
 from tqlite.disk.memory import uniform
 from tqlite.disk.segments import HEAD, SIZE
 from tqlite.errors import DiskError
-from tqlite.values.layouts import Layout
+from tqlite.values.layouts import Layout, joined
 
 _HELD_ROWS = 1 << 14
 
@@ -63,7 +63,7 @@ class Ledger:
             total[0] += sign * len(packed)
             if not layout.fields:
                 continue
-            total[2] += sign * layout.raw_bytes(matrix := layout.unpack(packed))
+            total[2] += sign * layout.raw_bytes(matrix := layout.unpack(joined(packed), len(packed)))
             heads, sizes = (
                 matrix.take(layout.starts + HEAD, 1),
                 matrix.take(layout.starts + SIZE, 1),

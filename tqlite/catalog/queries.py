@@ -8,7 +8,7 @@ from tqlite.catalog import batches
 from tqlite.catalog.connection import Database
 from tqlite.catalog.schema import CLEARED, ID_MASK, LIVE, rows_of
 from tqlite.errors import DamagedError
-from tqlite.values.layouts import Layout, Table, parse_layout
+from tqlite.values.layouts import Layout, Table, joined, parse_layout
 
 PAGE = 4096
 EVER = (0, 1 << 62)
@@ -72,7 +72,7 @@ class Rows(NamedTuple):
         return Rows(*([column[at] for at in positions] if column else () for column in self))  # type: ignore[arg-type]
 
     def table(self) -> Table:
-        return Table(self.layouts, self.extents)
+        return Table(self.layouts, joined(self.extents))
 
 
 def state(db: Database) -> State:
@@ -138,15 +138,14 @@ def as_rows(db: Database, part: int, found: Sequence[Any]) -> Rows:
 
 
 # A CROSS JOIN keeps the order of the values. `?1` is named first so that they count from 2.
-_BY_KEY = "FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v CROSS JOIN {} ON part = p.id AND key = v.column1"
+BY_KEY = "FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v CROSS JOIN {} ON part = p.id AND key = v.column1"
 _BY_ROW = "FROM (VALUES ...) v CROSS JOIN {} ON row = v.column1"
 _COLUMNS = "SELECT row, key, tag, layout, extents "
-_EXTENTS_BY_KEY = "SELECT layout, extents " + _BY_KEY.format(LIVE)
 
 
 def by_keys(db: Database, part: int, keys: Sequence[str], table: str = LIVE) -> Rows:
     """The rows that exist, in the order asked."""
-    return as_rows(db, part, batches.run(db, _COLUMNS + _BY_KEY.format(table), (part,), keys))
+    return as_rows(db, part, batches.run(db, _COLUMNS + BY_KEY.format(table), (part,), keys))
 
 
 def by_numbers(db: Database, part: int, numbers: Sequence[int], table: str = LIVE) -> Rows:
@@ -158,13 +157,6 @@ def by_ids(db: Database, part: int, ids: Sequence[int]) -> Rows:
     return by_numbers(db, part, [base | id for id in ids if 0 <= id <= ID_MASK])
 
 
-def extents_by_keys(db: Database, part: int, keys: Sequence[str]) -> Rows:
-    """As `by_keys`, with only the layouts and extents."""
-    found = batches.run(db, _EXTENTS_BY_KEY, (part,), keys)
-    if not found:
-        return Rows()
-    layouts, extents = zip(*found, strict=True)
-    return Rows(layouts=resolve(db, part, layouts), extents=extents)
 
 
 def page(
@@ -211,13 +203,6 @@ def written_since(db: Database, since: int) -> Iterator[Rows]:
                 first = some[-1][0] + 1
 
 
-def keys_and_tags(
-    db: Database, part: int, layouts: Sequence[int] | None = None
-) -> tuple[Sequence[str], Sequence[str]]:
-    """Of a partition's live samples in first-put order, or of those with one of the layouts."""
-    sql = f"SELECT key, tag FROM samples WHERE row BETWEEN ? AND ? {among(layouts)} ORDER BY row"
-    found = db.execute(sql, rows_of(part)).fetchall()
-    return [row[0] for row in found], [row[1] for row in found]
 
 
 def among(layouts: Sequence[int] | None) -> str:

@@ -9,7 +9,6 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor
 
-_NO_BATCH = torch.Size()
 _ITEM = vars(NonTensorData(data=None))
 
 
@@ -92,16 +91,17 @@ def tensordict(columns: dict[str, Any], batch_size: torch.Size) -> TensorDict:
 
 def object_stack(values: Iterable[Any]) -> NonTensorStack:
     """One item a value, whatever the value: `from_list` would turn lists into dimensions."""
-    items, template, empty = [], _ITEM["_non_tensordict"], TensorDict._new_unsafe  # type: ignore[attr-defined]
+    items, new, assign = [], object.__new__, object.__setattr__
+    held, empty = _ITEM["_non_tensordict"], vars(_ITEM["_tensordict"])
+    entries = type(empty["_tensordict"])
     for value in values:
-        item = object.__new__(NonTensorData)
-        state = {
-            "_tensordict": empty({}, _NO_BATCH),
-            "_non_tensordict": {**template, "data": value},
-        }
-        item.__dict__.update(_ITEM, **state)
+        item, inner = new(NonTensorData), new(TensorDict)
+        assign(inner, "__dict__", {**empty, "_tensordict": entries()})
+        assign(item, "__dict__", {**_ITEM, "_tensordict": inner, "_non_tensordict": {**held, "data": value}})
         items.append(item)
-    return NonTensorStack(*items)
+    stack = NonTensorStack(items[0])
+    stack.tensordicts, stack._batch_size = items, torch.Size([len(items)])
+    return stack
 
 
 def group_store() -> Any:

@@ -1,8 +1,10 @@
 """A dataset's hold on its segments: a pin and mappings, which each process has of its own."""
 
 import os
+import weakref
 from typing import Any
 
+from tqlite.disk import arena
 from tqlite.disk.locks import Pin
 from tqlite.disk.segments import Mapped, Reader
 from tqlite.errors import DamagedError
@@ -20,6 +22,7 @@ class Access:
         self.mapped: Mapped = {}
         self._pin: Pin | None = Pin(directory, segments)
         self._pid = os.getpid()
+        weakref.finalize(self, arena.release)
 
     def __getstate__(self) -> dict[str, Any]:
         reader = Reader(self.directory, local=self.reader.local)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tqlite.catalog import queries
+from tqlite.catalog import bulk, queries
 from tqlite.catalog.connection import Database
-from tqlite.catalog.queries import Rows
 from tqlite.catalog.schema import CLEARED, LIVE
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
@@ -174,7 +173,7 @@ class Selection:
 class _Page(NamedTuple):
     numbers: Ints
     keys: Texts
-    tags: Texts | None
+    tags: str | None
     columns: list[Column]
 
 
@@ -183,23 +182,17 @@ def _pages(db: Database, query: Query) -> tuple[str, list[_Page]]:
     partition = find_partition(db, query.partition, cleared=query.cleared)
     pages = []
     for table in (LIVE, CLEARED) if query.cleared else (LIVE,):
-        found: Iterator[Rows] = queries.pages(db, partition.id, table)
+        found = bulk.pages(db, partition.id, table, tags=bool(query.tests or query.tags))
         if query.keys is not None:
-            some = (
-                query.keys[at : at + queries.PAGE] for at in range(0, len(query.keys), queries.PAGE)
-            )
-            found = (queries.by_keys(db, partition.id, keys, table) for keys in some)
-        for rows in found:
-            texts = Texts.of(rows.tags) if query.tests or query.tags else None
-            pages.append(
-                _Page(
-                    np.array(rows.numbers, np.int64),
-                    Texts.of(rows.keys),
-                    texts,
-                    _columns(rows.table(), query),
-                )
-            )
+            found = _pages_by_keys(db, partition.id, table, query.keys)
+        pages += [_Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found]
     return partition.shapes, pages
+
+
+def _pages_by_keys(db: Database, part: int, table: str, keys: list[str]) -> Iterator[bulk.Page]:
+    for at in range(0, len(keys), queries.PAGE):
+        rows = queries.by_keys(db, part, keys[at : at + queries.PAGE], table)
+        yield bulk.Page(np.array(rows.numbers, np.int64), rows.keys, ",".join(rows.tags), rows.table())
 
 
 def _columns(table: Table, query: Query) -> list[Column]:
@@ -220,7 +213,7 @@ def select(handle: Handle, query: Query) -> Selection:
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches, count = [np.zeros(0, bool)], 0
     for page in pages:
-        decoded = tags.decode(page.tags.all()) if page.tags else []
+        decoded = tags.decode_joined(page.tags, len(page.numbers)) if query.tests or query.tags else []
         match = np.ones(len(page.numbers), bool)
         for test in query.tests:
             match[match] = [bool(test(decoded[at])) for at in np.flatnonzero(match).tolist()]

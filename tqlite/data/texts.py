@@ -31,8 +31,6 @@ class Texts(NamedTuple):
         starts, ends = self.bounds[:-1][positions].tolist(), self.bounds[1:][positions].tolist()
         return [self.joined[start:end] for start, end in zip(starts, ends, strict=True)]
 
-    def all(self) -> list[str]:
-        return self.at(np.arange(len(self.bounds) - 1))
 
     def take(self, positions: Ints) -> "Texts":
         step = 1 << 16

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.disk import files, threads
+from tqlite.disk import arena, files, threads
 
 Ints = NDArray[np.int64]
 Data = NDArray[np.uint8]
@@ -28,7 +28,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SPACE = memoryview((ctypes.c_char * (1 << 48)).from_address(_ORIGIN)).cast("B").toreadonly()
 _WIDEST_WINDOW = 1 << 14
-_LARGE = 4 << 20  # From here NumPy asks for huge pages, and threads pay.
+_LARGE = 4 << 20  # From here threads pay.
 
 
 class Mapping:
@@ -74,7 +74,7 @@ def _windows(size: int) -> NDArray[np.void]:
 
 def gather_equal(addresses: Ints, size: int) -> Data:
     """Copy `size` bytes from each address into one new array."""
-    if 0 < size <= _WIDEST_WINDOW and size * len(addresses) < 2 * _LARGE:
+    if 0 < size <= _WIDEST_WINDOW and (size < 512 or size * len(addresses) < _LARGE):
         return _windows(size)[addresses].view(np.uint8)
     return _gather_runs(addresses, np.full(len(addresses), size))
 
@@ -105,10 +105,15 @@ def _gather_runs(addresses: Ints, sizes: Ints) -> Data:
 
 def join(starts: list[int], ends: list[int], total: int) -> Data:
     """Copy the ranges, of `total` bytes together, into one new array."""
-    if total < _LARGE or total < 2048 * len(starts):
+    if total < arena.SMALLEST:
         joined = bytearray().join([_SPACE[a:b] for a, b in zip(starts, ends, strict=True)])
         return np.frombuffer(joined, np.uint8)
-    out = np.empty(total, np.uint8)
+    out, block = arena.borrow(total)
+    if total < _LARGE or total < _WIDEST_WINDOW * len(starts):  # Threads would fight over the GIL.
+        write = block.write
+        for start, end in zip(starts, ends, strict=True):
+            write(_SPACE[start:end])
+        return out
     target, moves = out.ctypes.data, []
     for start, end in zip(starts, ends, strict=True):
         for at in range(start, end, _LARGE // 2):

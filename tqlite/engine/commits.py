@@ -89,7 +89,7 @@ class Committer:
         def change(changes: Changes) -> list[Stored]:
             for lease in leases:
                 record(changes, lease, synced=durable)
-            return [changes.put(pending.staged) for pending in group if pending.staged]
+            return changes.put_all([pending.staged for pending in group if pending.staged])
 
         try:
             outcomes = self._core.write(change, durable=durable)

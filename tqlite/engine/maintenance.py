@@ -13,10 +13,10 @@ from tqlite.catalog.schema import CLEARED, ID_BITS, ID_MASK
 from tqlite.disk.segments import SIZE, slices
 from tqlite.engine import buffer_files, compaction
 from tqlite.engine.core import Core
-from tqlite.errors import SegmentMissingError
 from tqlite.engine.handle import Handle
 from tqlite.engine.reclaim import collect_orphans, reclaim
 from tqlite.engine.verification import Progress
+from tqlite.errors import SegmentMissingError
 from tqlite.values import tags
 from tqlite.values.where import Test
 

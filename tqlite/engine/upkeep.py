@@ -5,7 +5,7 @@ import threading
 import time
 
 from tqlite.catalog import queries
-from tqlite.disk import reserve
+from tqlite.disk import arena, reserve
 from tqlite.engine import compaction
 from tqlite.engine.core import Core
 from tqlite.engine.reclaim import reclaim
@@ -46,6 +46,7 @@ class Upkeep:
 
     def stop(self) -> None:
         self._stop.set()
+        arena.release()
         if self.thread and self.thread is not threading.current_thread():
             self.thread.join()
 
@@ -108,6 +109,7 @@ class Upkeep:
     def _tick(self) -> None:
         core = self._core
         core.reader.forget_deleted()
+        arena.release_if_idle()
         if not core.host.writing:
             return
         if core.host.shared:

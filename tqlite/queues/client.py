@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from tqlite import kv
 from tqlite.asynchronous import twin
-from tqlite.catalog import queries, tasks
+from tqlite.catalog import bulk, queries, tasks
 from tqlite.catalog.changes import Changes, stale
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
@@ -25,6 +25,7 @@ from tqlite.queues import dispatch, schemas, settings
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.store import Store
 from tqlite.values import names, tags
+from tqlite.values.layouts import Table, joined
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -185,8 +186,8 @@ class TransferQueueClient:
         if data_parser is not None:
             columns = parser.parse(columns, metadata.size, data_parser)
         self._update(metadata, columns)
-        rows = self._handle.read(_plan, metadata).rows
-        metadata.field_schema.update(schemas.of_table(rows.table(), columns))
+        table = Table(*self._handle.read(_plan, metadata).extents)
+        metadata.field_schema.update(schemas.of_table(table, columns))
         metadata.production_status[:] = 1
         return metadata
 
@@ -430,4 +431,4 @@ def _plan(db: Database, meta: BatchMeta) -> kv.Plan:
                 samples[at] = sample
         rows = Rows(*zip(*samples, strict=True))
     described = queries.partition(db, first)
-    return kv.Plan(rows, first, described.shapes if described else "[]")
+    return kv.Plan(rows.keys, bulk.Extents(rows.layouts, joined(rows.extents)), first, described.shapes if described else "[]")

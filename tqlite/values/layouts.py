@@ -16,6 +16,14 @@ from tqlite.errors import DamagedError
 from tqlite.values.names import Path
 
 OBJECT = "object"  # The dtype of an encoded object: a row of bytes.
+_MISFIT = "the catalog is damaged: a row does not fit its layout"
+
+
+def joined(rows: Sequence[bytes]) -> bytes:
+    try:
+        return b"".join(rows)
+    except TypeError:
+        raise DamagedError(_MISFIT) from None
 
 
 class Field(NamedTuple):
@@ -59,12 +67,11 @@ class Layout:
         """Whether each path is a field here, or the start of a nested one."""
         return all(any(own[: len(path)] == path for own in self.places) for path in paths)
 
-    def unpack(self, rows: Sequence[bytes]) -> Ints:
+    def unpack(self, packed: bytes, count: int) -> Ints:
         """Packed rows of this layout as one matrix, a row a sample."""
-        try:
-            return np.frombuffer(b"".join(rows), "<i8").reshape(len(rows), self.width)
-        except (ValueError, TypeError):
-            raise DamagedError("the catalog is damaged: a row does not fit its layout") from None
+        if len(packed) != 8 * self.width * count:
+            raise DamagedError(_MISFIT)
+        return np.ndarray((count, self.width), "<i8", packed)
 
     def raw_bytes(self, matrix: Ints) -> int:
         """The size of all the values in these rows, before any compression."""
@@ -129,17 +136,22 @@ class Column(NamedTuple):
 class Table:
     """The extents of a batch of samples, grouped by layout."""
 
-    def __init__(self, layouts: Sequence[Layout], packed: Sequence[bytes]) -> None:
+    def __init__(self, layouts: Sequence[Layout], packed: bytes) -> None:
+        """`packed` is the samples' packed rows, back to back."""
         self.size = len(layouts)
         self.groups: list[tuple[Layout, Ints | None, Ints]] = []
-        if layouts and layouts.count(layouts[0]) == self.size:
-            self.groups.append((layouts[0], None, layouts[0].unpack(packed)))
+        if not layouts or layouts.count(layouts[0]) == self.size:
+            self.groups += [(layout, None, layout.unpack(packed, self.size)) for layout in layouts[:1]]
             return
-        members: dict[Layout, list[int]] = {}
-        for at, layout in enumerate(layouts):
-            members.setdefault(layout, []).append(at)
-        for layout, rows in members.items():
-            self.groups.append((layout, np.array(rows), layout.unpack([packed[at] for at in rows])))
+        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+        kinds = np.fromiter(map(numbers.__getitem__, layouts), np.int64, self.size)
+        widths = np.array([layout.width for layout in numbers])[kinds]
+        ends, order = widths.cumsum(), kinds.argsort(kind="stable")
+        if 8 * ends[-1] != len(packed):
+            raise DamagedError(_MISFIT)
+        words, starts = np.frombuffer(packed, "<i8"), ends - widths
+        for layout, rows in zip(numbers, np.split(order, np.bincount(kinds).cumsum()[:-1]), strict=True):
+            self.groups.append((layout, rows, words[starts[rows, None] + np.arange(layout.width)]))
 
     def common_paths(self) -> list[Path]:
         """The fields that every sample has, sorted."""

@@ -19,6 +19,11 @@ def observe(seen: Seen, block: Block) -> None:
     _combine(seen, block.field[0], (block.ragged, *lengths))
 
 
+def add(seen: Seen, new: Seen) -> None:
+    for path, entry in new.items():
+        _combine(seen, path, entry)
+
+
 def _combine(seen: Seen, path: Path, new: tuple[int | None, ...]) -> None:
     old = seen.get(path, new)
     if old != new and len(old) == len(new):
@@ -37,8 +42,7 @@ def parse(text: str) -> Seen:
 
 def updated(text: str, new: Seen) -> str:
     seen = dict(parse(text))
-    for path, entry in new.items():
-        _combine(seen, path, entry)
+    add(seen, new)
     return text if seen == parse(text) else json.dumps(list(seen.items()))
 
 

@@ -83,10 +83,15 @@ def encode(tags: Sequence[Tag]) -> list[str]:
 
 
 def decode(texts: Sequence[str]) -> list[Tag]:
+    return decode_joined(",".join(texts) if set(map(type, texts)) <= {str} else None, len(texts))
+
+
+def decode_joined(text: str | None, count: int) -> list[Tag]:
+    """From the JSON of `count` tags, joined by commas."""
     try:
-        tags: list[Tag] = json.loads("[" + ",".join(texts) + "]")
-        if len(tags) == len(texts) and set(map(type, tags)) <= {dict}:
+        tags: list[Tag] = json.loads(f"[{text}]")
+        if len(tags) == count and set(map(type, tags)) <= {dict}:
             return tags
-    except (ValueError, TypeError, RecursionError):
+    except (ValueError, RecursionError):
         pass
     raise DamagedError("the catalog is damaged: a tag is not a JSON object")
