@@ -52,7 +52,6 @@ def put_and_get(
         before=prepare,
     )
     yield against_best(f"{name}: put", times, targets[0], (DISK,))
-    del plain
     source, asked, rng = torch.ones(size, dtype=torch.uint8).numpy(), {}, random.Random(0)
 
     def getter(own: str) -> Callable[[], int]:

@@ -63,10 +63,10 @@ def extents_by_keys(db: Database, part: int, keys: Sequence[str]) -> Extents:
     return Extents(layouts, b"".join([_bytes(packed) for _, _, packed in found]))
 
 
-def _pages(db: Database, part: int, table: str, columns: str, condition: str = "") -> Iterator[Any]:
+def _pages(db: Database, part: int, table: str, read: str, columns: str, condition: str = "") -> Iterator[Any]:
     first, last = rows_of(part)
     sql = (
-        f"SELECT count(*), max(row), {_joined(_KEY)}, {columns} FROM (SELECT * FROM {table}"
+        f"SELECT count(*), max(row), {_joined(_KEY)}, {columns} FROM (SELECT row, key, {read} FROM {table}"
         f" WHERE row BETWEEN ? AND ? {condition} ORDER BY row LIMIT ?)"
     )
     limit = _ROWS_A_PAGE
@@ -93,7 +93,7 @@ def keys_and_tags(
     db: Database, part: int, layouts: Sequence[int] | None = None
 ) -> list[tuple[list[str], str]]:
     """Pages of live keys in first-put order, with their tags' JSON joined by commas."""
-    return list(_pages(db, part, LIVE, "group_concat(tag)", queries.among(layouts)))
+    return list(_pages(db, part, LIVE, "tag", "group_concat(tag)", queries.among(layouts)))
 
 
 class Page(NamedTuple):
@@ -107,6 +107,6 @@ def pages(db: Database, part: int, table: str, *, tags: bool) -> Iterator[Page]:
     """Every row of a partition, in first-put order."""
     wanted = "group_concat(tag)" if tags else "NULL"
     columns = f"group_concat(row), {wanted}, group_concat(layout), {_joined('extents')}"
-    for keys, numbers, texts, ids, packed in _pages(db, part, table, columns):
+    for keys, numbers, texts, ids, packed in _pages(db, part, table, "layout, extents" + ", tag" * tags, columns):
         extents = Table(_layouts(db, part, ids or "", len(keys)), _bytes(packed))
         yield Page(np.fromstring(numbers, np.int64, sep=","), keys, texts, extents)

@@ -11,6 +11,7 @@ from tqlite.disk.locks import Locks
 from tqlite.disk.segments import segment_path
 
 _LARGEST_SEGMENT = 64 << 20
+_SMALL_WRITE, _MOST_PADDING = 1 << 15, 1 << 18
 
 
 def segment_limit(directory: str) -> int:
@@ -25,6 +26,7 @@ class Segment:
 
     def __init__(self, directory: str, number: int) -> None:
         self.number, self.size, self.leases = number, 0, 0
+        self.padded = 0
         self.used = 0  # No commit names a byte from here on.
         self._path = segment_path(directory, number)
         self.file: files.Descriptor | None = files.Descriptor(
@@ -52,7 +54,7 @@ class Segment:
                 self._synced = size
 
     def trim(self) -> None:
-        """Give back what failed puts left at the end, which no reader can have been told of."""
+        """Give back the padding and what failed puts left at the end, which no reader can have been told of."""
         with contextlib.suppress(OSError):
             if os.path.getsize(self._path) > self.used:
                 os.truncate(self._path, self.used)
@@ -64,7 +66,8 @@ Lease = dict[Segment, int]  # The segments that hold one put, and where it ends 
 class Appender:
     """One open segment at a time, shared by the threads of a process."""
 
-    def __init__(self, directory: str, locks: Locks, new_number: Callable[[], int]) -> None:
+    def __init__(self, directory: str, locks: Locks, new_number: Callable[[], int], *, local: bool) -> None:
+        self._pads = local  # Another host could cache the zeros.
         self._directory, self._locks, self._new_number = directory, locks, new_number
         self.limit = segment_limit(directory)
         self._lock = threading.RLock()
@@ -81,6 +84,11 @@ class Appender:
             segment = self.current = self.current or self._create()
             assert segment.file is not None
             offset = segment.size
+            if durable and self._pads and size < _SMALL_WRITE and offset + size > segment.padded:
+                # A sync that does not change the file's length is about twice as fast. The zeros
+                # grow with the segment, and are cut off when it is sealed.
+                buffers = [*buffers, bytes(min(offset, _MOST_PADDING, self.limit // 16))]
+                segment.padded = offset + size + len(buffers[-1])
             try:
                 files.write(segment.file.fd, buffers, offset)
             except BaseException:
