@@ -27,7 +27,10 @@ def _row(result: Result) -> str:
     ratio = "" if result.ratio is None else f"{result.ratio:.3g}x"
     target = "" if result.target is None else f"{result.target:g}x" + " **missed**" * result.missed
     versus = f"{result.versus} {shown(result.theirs, result.unit)}".strip()
-    return f"| {result.work} | {shown(result.ours, result.unit)} | {versus} | {ratio} | {target} | {result.note} |"
+    return (
+        f"| {result.work} | {shown(result.ours, result.unit)} | {versus} | {ratio} | {target} | "
+        f"{result.note} |"
+    )
 
 
 def _suite(name: str) -> list[Result]:

@@ -15,7 +15,10 @@ from .harness import OURS, Result, against_best, race, scratch
 TQLITE = [sys.executable, "-m", "tqlite_cli"]
 
 # The peak of a child that a large process starts would include the parent's.
-_PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=-3, check=True); print(resource.getrusage(-1).ru_maxrss)"
+_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=-3, check=True); "
+    "print(resource.getrusage(-1).ru_maxrss)"
+)
 
 
 def _run(*command: str) -> None:

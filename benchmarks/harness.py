@@ -17,7 +17,8 @@ OURS = "tqlite"
 
 @dataclass
 class Result:
-    """`ratio` is how many times better we are than `versus`, and `target` the least it should be."""
+    """`ratio` is how many times better we are than `versus`, and `target` the least it
+    should be."""
 
     work: str
     ours: float
@@ -63,9 +64,11 @@ def race(
     expected: Any = None,
     warm_up: bool = True,
 ) -> dict[str, float]:
-    """Each contender's median seconds a call. They take turns of `repeat` calls, after one unmeasured turn.
+    """Each contender's median seconds a call. They take turns of `repeat` calls, after one
+    unmeasured turn.
 
-    `before` runs, untimed, ahead of each call. If there is an `expected` result, every call must return it.
+    `before` runs, untimed, ahead of each call. If there is an `expected` result, every call must
+    return it.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(-warm_up, rounds):

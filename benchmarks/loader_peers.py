@@ -1,4 +1,5 @@
-"""Other ways to feed a shuffled epoch. Each gives a function that yields (tokens, labels) batches."""
+"""Other ways to feed a shuffled epoch. Each gives a function that yields (tokens, labels)
+batches."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,5 +1,6 @@
-"""Compression, checksums, compaction, checkpoints and shared disks, beside their plain counterparts."""
+"""Compression, checksums, compaction, checkpoints and shared disks, beside their plain"""
 
+import functools
 import itertools
 import os
 import pydoc_data.topics
@@ -21,7 +22,8 @@ PLAIN = "plain"
 
 
 def _tokens() -> tuple[str, torch.Tensor]:
-    """Rows of 512 GPT-2 ids of real text: the prose of Python's own help. Each is compressed alone."""
+    """Rows of 512 GPT-2 ids of real text: the prose of Python's own help. Each is
+    compressed alone."""
     if not installed("tokenizers"):
         return "random ids", torch.randint(0, 50257, (4096, 512))
     from tokenizers import Tokenizer
@@ -44,7 +46,7 @@ def _reads(
         f"{name}: gather 256 rows", race(calls, 9, repeat=5, expected=checksum(tokens[rows])), None
     )
     calls = {
-        own: lambda d=store.dataset("p", keys=keys, batch_size=256, shuffle=True): consume(d)
+        own: functools.partial(consume, store.dataset("p", keys=keys, batch_size=256, shuffle=True))
         for own, store in stores.items()
     }
     yield against_best(
@@ -77,7 +79,8 @@ def run() -> Iterator[Result]:
         with tqlite.open(plain.path, verify=True) as checking:
             yield from _reads("verify=True", {OURS: checking, PLAIN: plain}, keys, tokens)
 
-        # The same protocol as on a network filesystem, without the network, unless TQLITE_TEST_MOUNTS names two mounts of one.
+        # The same protocol as on a network filesystem, without the network, unless
+        # TQLITE_TEST_MOUNTS names two mounts of one.
         mounts = os.environ.get("TQLITE_TEST_MOUNTS")
         here, there = (
             f"{mount}/{os.path.basename(folder)}"

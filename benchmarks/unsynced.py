@@ -1,5 +1,6 @@
 """`sync=False`, beside a careful hand-written LMDB store that returns the same types."""
 
+import itertools
 import json
 import pickle
 from collections.abc import Iterator, Sequence
@@ -45,8 +46,8 @@ class LmdbStore:
                 view = memoryview(flat)
                 kinds[name], values = (
                     (flat.dtype, column.dim() > 1),
-                    [view[a:b] for a, b in zip(bounds, bounds[1:], strict=False)],
-                )  # noqa: RUF007
+                    [view[a:b] for a, b in itertools.pairwise(bounds)],
+                )
             suffix = name.encode()
             records += zip([prefix + suffix for prefix in prefixes], values, strict=True)
         records += zip(

@@ -209,7 +209,8 @@ def _members(
         )
     if len(groups) > MAX_GROUPS:
         raise InvalidInputError(
-            f"tag {brief(by)} has over {MAX_GROUPS:,} values; group by another, or narrow with --where"
+            f"tag {brief(by)} has over {MAX_GROUPS:,} values; group by another, or narrow with "
+            "--where"
         )
     return [(groups[name], positions) for name, positions in found.items()]
 
@@ -261,7 +262,8 @@ def label(group: Group) -> str:
 
 
 def series(groups: Sequence[Group]) -> dict[str, list[Any]]:
-    """By heading, a figure for each group: means, mean lengths, and counts of what is not finite."""
+    """By heading, a figure for each group: means, mean lengths, and counts of what is not
+    finite."""
     found: dict[tuple[int, str], list[Any]] = {}
     for at, group in enumerate(groups):
         for (kind, name), own in group.figures.items():

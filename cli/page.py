@@ -1,4 +1,5 @@
-"""The HTML page of `tqlite report`. Stored text is escaped, and the page may load and run nothing."""
+"""The HTML page of `tqlite report`. Stored text is escaped, and the page may load and run
+nothing."""
 
 import base64
 import html
@@ -19,9 +20,11 @@ _COLOUR = "#2b6cb0"
 _MOST_PLOTS = 60
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #1a202c }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1a202c }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h1, h2, h3, figcaption, td, dt, dd, header { overflow-wrap: anywhere }
 h2 { border-bottom: 2px solid #e2e8f0; margin-top: 2.5rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -31,7 +34,7 @@ th:first-child, td:first-child { text-align: left }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)); gap: 1rem }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(22rem, 1fr)); gap: 1.5rem }
 figure { margin: 0 } img { width: 100% } figcaption, dt { font-weight: 600 }
-article { border: 1px solid #e2e8f0; border-radius: 6px; padding: .5rem .8rem; margin-bottom: .8rem }
+article { border: 1px solid #e2e8f0; border-radius: 6px; padding: .5rem .8rem; margin: .8rem 0 }
 small { color: #718096; font-weight: 400 } dl { margin: .3rem 0 }
 dd { margin: 0 0 .3rem; white-space: pre-wrap; font: 13px ui-monospace, monospace }
 </style>"""
@@ -68,7 +71,10 @@ def _section(section: Section, detokenize: display.Detokenize) -> Iterator[str]:
         (name if kind == "field" else f"{name} (tag)", own)
         for (kind, name), own in sorted(section.whole.figures.items())
     ]
-    yield f"<h2>{_text(section.partition)} <small>{terminal.counted(section.whole.samples, 'sample')}</small></h2>"
+    yield (
+        f"<h2>{_text(section.partition)} "
+        f"<small>{terminal.counted(section.whole.samples, 'sample')}</small></h2>"
+    )
     yield (
         "<table><tr>"
         + "".join(f"<th>{heading.lower()}</th>" for heading in ("NAME", *figures.HEADINGS))
@@ -106,9 +112,15 @@ def _card(sample: Sample, detokenize: display.Detokenize) -> str:
     entries = ""
     for path, value in sample.fields.items():
         kind, text = display.readable(path, value, detokenize)
-        entries += f"<dt>{_text(display.dotted(path))} <small>{_text(kind)}</small></dt><dd>{_text(text)}</dd>"
+        entries += (
+            f"<dt>{_text(display.dotted(path))} "
+            f"<small>{_text(kind)}</small></dt><dd>{_text(text)}</dd>"
+        )
     tag = _text(display.shortened(display.tag_text(sample.tag)))
-    return f"<article><header><b>{_text(sample.key)}</b> <small>{tag}</small></header><dl>{entries}</dl></article>"
+    return (
+        f"<article><header><b>{_text(sample.key)}</b> "
+        f"<small>{tag}</small></header><dl>{entries}</dl></article>"
+    )
 
 
 def _axes() -> Any:
@@ -167,6 +179,10 @@ def _figure(title: str, axes: Any) -> str:
     try:
         axes.figure.savefig(image, format="svg", metadata={"Date": None})
     except (ValueError, OverflowError):
-        return f"<figure><figcaption>{_text(title)}</figcaption>Its range is too wide to plot.</figure>"
+        return (
+            f"<figure><figcaption>{_text(title)}</figcaption>Its range is too wide to "
+            "plot.</figure>"
+        )
     source = base64.b64encode(image.getvalue()).decode()
-    return f'<figure><figcaption>{_text(title)}</figcaption><img alt="{_text(title)}" src="data:image/svg+xml;base64,{source}"></figure>'
+    picture = f'<img alt="{_text(title)}" src="data:image/svg+xml;base64,{source}">'
+    return f"<figure><figcaption>{_text(title)}</figcaption>{picture}</figure>"

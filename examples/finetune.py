@@ -16,7 +16,10 @@ import tqlite
 
 MODEL = "distilbert/distilbert-base-uncased"
 THINGS = ["film", "meal", "hotel", "album", "book", "service", "game", "concert"]
-OPINIONS = [["dull", "awful", "a waste of money", "poor"], ["superb", "lovely", "a real joy", "great"]]
+OPINIONS = [
+    ["dull", "awful", "a waste of money", "poor"],
+    ["superb", "lovely", "a real joy", "great"],
+]
 
 
 def store_reviews(store: tqlite.Store) -> None:
@@ -27,7 +30,10 @@ def store_reviews(store: tqlite.Store) -> None:
 
 
 def tokenize(tokenizer, batch: dict) -> dict:
-    return {**tokenizer(batch["text"], padding=True, return_token_type_ids=False, return_tensors="pt"), "labels": batch["label"]}
+    return {
+        **tokenizer(batch["text"], padding=True, return_token_type_ids=False, return_tensors="pt"),
+        "labels": batch["label"],
+    }
 
 
 def main(path: str) -> None:

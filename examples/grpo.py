@@ -47,10 +47,19 @@ def rollout() -> None:
             weight.data.copy_(latest[name][0])
         tq.get_client().clear_samples(meta)
         length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, top_k=0, pad_token_id=tokenizer.eos_token_id, **length)
+        tokens = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            top_k=0,
+            pad_token_id=tokenizer.eos_token_id,
+            **length,
+        )
         fields = TensorDict({"tokens": tokens}, [BATCH])
         fields["text"] = tokenizer.batch_decode(tokens[:, -NEW_TOKENS:])
-        tq.kv_batch_put([f"{step}-{n}" for n in range(BATCH)], "train", fields, [{"step": step}] * BATCH)
+        tq.kv_batch_put(
+            [f"{step}-{n}" for n in range(BATCH)], "train", fields, [{"step": step}] * BATCH
+        )
 
 
 def reward() -> None:
@@ -86,7 +95,10 @@ def attached(role) -> None:
 def main() -> None:
     tq.init()
     spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=attached, args=(role,), daemon=True) for role in (rollout, reward, train)]
+    workers = [
+        spawn.Process(target=attached, args=(role,), daemon=True)
+        for role in (rollout, reward, train)
+    ]
     for worker in workers:
         worker.start()
     while running := [worker for worker in workers if worker.exitcode != 0]:

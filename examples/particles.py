@@ -1,4 +1,5 @@
-"""Two processes fill one preallocated buffer with a simulation. Then a model learns gravity from it."""
+"""Two processes fill one preallocated buffer with a simulation. Then a model learns gravity
+from"""
 
 import multiprocessing
 import tempfile
@@ -26,7 +27,9 @@ def main() -> None:
         schema = {"pos": ([3], torch.float32), "vel": ([3], torch.float32)}
         buffer = store.from_schema("throws", schema, batch_size=[THROWS, STEPS])
         spawn = multiprocessing.get_context("spawn")
-        workers = [spawn.Process(target=simulate, args=(buffer, range(n, THROWS, 2))) for n in (0, 1)]
+        workers = [
+            spawn.Process(target=simulate, args=(buffer, range(n, THROWS, 2))) for n in (0, 1)
+        ]
         for worker in workers:
             worker.start()
         for worker in workers:
@@ -41,7 +44,9 @@ def main() -> None:
             dataset.set_epoch(epoch)
             for batch in dataset:
                 optimizer.zero_grad()
-                torch.nn.functional.mse_loss(batch["before"] + TICK * acceleration, batch["after"]).backward()
+                torch.nn.functional.mse_loss(
+                    batch["before"] + TICK * acceleration, batch["after"]
+                ).backward()
                 optimizer.step()
         print(f"learned gravity {-acceleration[2].item():.2f}")
 

@@ -21,7 +21,9 @@ def produce(worker: int) -> None:
 
 
 def score() -> None:
-    keys = tq.current_store().wait("rollouts", fields="response", count=PRODUCERS * EACH, timeout=120)
+    keys = tq.current_store().wait(
+        "rollouts", fields="response", count=PRODUCERS * EACH, timeout=120
+    )
     responses = tq.kv_batch_get(keys, "rollouts", "response")["response"]
     rewards = torch.stack([(row % 2 == 0).float().mean() for row in responses.unbind()])
     tags = [{"good": reward > 0.5} for reward in rewards]
@@ -38,7 +40,9 @@ def main() -> None:
     keys = store.wait("rollouts", fields="reward", count=PRODUCERS * EACH, timeout=120)
     for start in range(0, len(keys), 8):
         batch = tq.kv_batch_get(keys[start : start + 8], "rollouts", layout="padded")
-        print(f"responses {list(batch['response'].shape)}, mean reward {batch['reward'].mean():.2f}")
+        print(
+            f"responses {list(batch['response'].shape)}, mean reward {batch['reward'].mean():.2f}"
+        )
     for worker in workers:
         worker.join()
     tq.close()

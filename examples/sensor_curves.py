@@ -13,7 +13,10 @@ def record(store: tqlite.Store, count: int = 1000) -> None:
     """Each curve is the force on a spring that is pressed for a while: stiffness times travel."""
     stiffness = torch.rand(count) * 2
     lengths = torch.randint(WINDOW, 4 * WINDOW, (count,)).tolist()
-    force = [k * torch.arange(n) / WINDOW + 0.05 * torch.randn(n) for k, n in zip(stiffness, lengths, strict=True)]
+    force = [
+        k * torch.arange(n) / WINDOW + 0.05 * torch.randn(n)
+        for k, n in zip(stiffness, lengths, strict=True)
+    ]
     splits = [{"split": ["val", "test"][n % 10] if n % 10 < 2 else "train"} for n in range(count)]
     keys = [f"press-{n}" for n in range(count)]
     store.kv_batch_put(keys, "presses", {"force": force, "stiffness": stiffness}, splits)

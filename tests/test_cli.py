@@ -61,10 +61,14 @@ def test_ls_lists_partitions_and_samples(run):
         "tag": {"step": 2, "n": 1},
         "fields": fields,
     }
-    assert (
-        cli("ls", run, "train", "--limit", 1).stdout.split()[3:]
-        == "r0 step=2 n=0 ids:int64[1] reward:bfloat16 text:object".split()
-    )
+    assert cli("ls", run, "train", "--limit", 1).stdout.split()[3:] == [
+        "r0",
+        "step=2",
+        "n=0",
+        "ids:int64[1]",
+        "reward:bfloat16",
+        "text:object",
+    ]
     assert max(map(len, cli("ls", run, "train", env={"COLUMNS": "30"}).stdout.splitlines())) == 30
 
 

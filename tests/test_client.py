@@ -194,7 +194,10 @@ def test_ranks_with_one_dp_rank_get_the_same_batch_in_any_process(connect):
     client = connect(sampler="RankAwareSampler")
     client.put(batch(range(4)), partition_id="p")
     assert [take(client, 2, dp_rank=rank, batch_index=0) for rank in (1, 0)] == [[0, 1], [2, 3]]
-    code = "import tqlite as tq; print(tq.get_client().get_meta(['x'], 2, 'p', 'fetch', 't', {'dp_rank': 1, 'batch_index': 0}).global_indexes)"
+    code = (
+        "import tqlite as tq; print(tq.get_client().get_meta(['x'], 2, 'p', 'fetch', 't', "
+        "{'dp_rank': 1, 'batch_index': 0}).global_indexes)"
+    )
     assert python(code).strip() == "[0, 1]"
     assert take(client, 2, dp_rank=1, batch_index=1) == []
 

@@ -150,7 +150,7 @@ def test_flipped_bytes_in_segments_give_an_error_or_the_right_value(closed, path
 
 def test_damaged_extents_give_an_error_or_some_value(closed, path, tmp_path, full):
     def fuzz():
-        rng, errors = random.Random(0), 0
+        rng, errors, keys = random.Random(0), 0, [key for _, key in closed]
         for _ in range(2000 if full else 120):
             copy = shutil.copytree(path, tmp_path / "copy")
             with contextlib.closing(sqlite3.connect(copy / "catalog-0.db")) as db, db:
@@ -159,12 +159,11 @@ def test_damaged_extents_give_an_error_or_some_value(closed, path, tmp_path, ful
                     "UPDATE samples SET extents = ? WHERE row = ?", (mutated(extents, rng), row)
                 )
             with tqlite.open(copy, readonly=True) as store:
-                keys = list(store.kv_list()["p"])
                 for read in (
                     lambda: store.kv_batch_get(keys, "p"),
                     lambda: contents(store),
                     lambda: list(store.dataset("p", batch_size=9)),
-                ):  # noqa: B023
+                ):
                     try:
                         read()
                     except tqlite.DamagedError:
@@ -221,4 +220,4 @@ def test_the_where_parser_refuses_malformed_text(full):
             refused += 1
         else:
             assert test({"a": {"b": [1]}, "s": "x", "k": None}) in (True, False, None)
-    assert 1000 < refused
+    assert refused > 1000

@@ -31,8 +31,15 @@ def test_every_command_has_an_example_and_is_in_the_docs_with_its_options(name):
 
 def test_every_public_name_is_in_the_docs():
     everything = "".join(TEXT.values())
-    names = [*dir(tqlite), *(name for kind in (tqlite.Store, tqlite.Buffer, tqlite.Loader) for name in vars(kind))]
-    assert [name for name in names if not name.startswith("_") and name.removeprefix("async_") not in everything] == []
+    names = [
+        *dir(tqlite),
+        *(name for kind in (tqlite.Store, tqlite.Buffer, tqlite.Loader) for name in vars(kind)),
+    ]
+    assert [
+        name
+        for name in names
+        if not name.startswith("_") and name.removeprefix("async_") not in everything
+    ] == []
 
 
 def test_links_lead_somewhere():

@@ -381,5 +381,8 @@ def test_a_store_pickles_as_its_path_and_options(store, path):
 
 
 def test_importing_and_listing_load_no_torch(path):
-    code = "import sys, tqlite; s = tqlite.open(sys.argv[1]); s.kv_put('a', 'p', tag={}); print(s.kv_list(), 'torch' in sys.modules)"
+    code = (
+        "import sys, tqlite; s = tqlite.open(sys.argv[1]); s.kv_put('a', 'p', tag={}); "
+        "print(s.kv_list(), 'torch' in sys.modules)"
+    )
     assert python(code, path).strip() == "{'p': {'a': {}}} False"

@@ -164,12 +164,13 @@ for batch in torch.utils.data.DataLoader(dataset, None, num_workers=3):
     dist.all_reduce(torch.ones(1))
     seen += batch["n"].tolist()
 errors = []
-for options in ({"keys": ["1", "2", str(3 + dist.get_rank())]}, {"fields": ["n", "nope"][: 1 + dist.get_rank()]}):
+rank = dist.get_rank()
+for options in ({"keys": ["1", "2", str(3 + rank)]}, {"fields": ["n", "nope"][: 1 + rank]}):
     try:
         store.dataset("p", **options)
     except ValueError as error:
         errors.append(str(error))
-with open(f"rank{dist.get_rank()}.json", "w") as file:
+with open(f"rank{rank}.json", "w") as file:
     json.dump([seen, dataset.snapshot, early.snapshot, errors], file)
 dist.destroy_process_group()
 """

@@ -18,26 +18,48 @@ LAYERS = [
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tqlite-runs"))
+    shutil.copytree(
+        ROOT,
+        copy,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tqlite-runs"),
+    )
     if source == "wheel":
         run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy])
         [what] = tmp_path.glob("*.whl")
     else:
-        for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"]):
+        for arguments in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"],
+        ):
             run(["git", *arguments], cwd=copy)
         what = f"git+file://{copy}"
     run([*PIP, "install", "--no-deps", "--target", site, what])
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "tqlite", "tqlite_cli"}
-    shipped = {path.relative_to(ROOT) for path in (ROOT / "tqlite").rglob("*.py*") if path.suffix != ".pyc"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
+        "bin",
+        "tqlite",
+        "tqlite_cli",
+    }
+    shipped = {
+        path.relative_to(ROOT) for path in (ROOT / "tqlite").rglob("*.py*") if path.suffix != ".pyc"
+    }
     assert all((site / path).exists() for path in [*shipped, "tqlite/py.typed"])
     program = "import transfer_queue as tq; tq.kv_put('a', 'p', {'x': 1}); print(tq.__file__)"
     options = {"env": {"PYTHONPATH": str(site)}, "cwd": tmp_path}
-    assert run([site / "bin" / "tqlite", "run", "store", "--", sys.executable, "-c", program], **options).stdout.startswith(str(site))
-    assert "x (int64): 1" in run([site / "bin" / "tqlite", "get", "store", "p", "a"], **options).stdout
+    assert run(
+        [site / "bin" / "tqlite", "run", "store", "--", sys.executable, "-c", program], **options
+    ).stdout.startswith(str(site))
+    assert (
+        "x (int64): 1" in run([site / "bin" / "tqlite", "get", "store", "p", "a"], **options).stdout
+    )
 
 
 def layer(module):
-    return max((len(name), at) for at, name in enumerate(LAYERS) if f"{module}.".startswith(f"tqlite.{name}."))[1]
+    return max(
+        (len(name), at)
+        for at, name in enumerate(LAYERS)
+        if f"{module}.".startswith(f"tqlite.{name}.")
+    )[1]
 
 
 def test_imports_point_down():
@@ -45,4 +67,6 @@ def test_imports_point_down():
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "tqlite":
-                assert all(layer(f"{node.module}.{name.name}") <= layer(module) for name in node.names), (module, node.module)
+                assert all(
+                    layer(f"{node.module}.{name.name}") <= layer(module) for name in node.names
+                ), (module, node.module)

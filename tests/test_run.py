@@ -15,7 +15,7 @@ from transfer_queue.sampler.base import BaseSampler
 
 tq.init({"backend": {"storage_backend": "SimpleStorage"}})
 tq.kv_put("parent", "p", tag={"version": tq.__version__, "endpoint": tq.get_metrics_endpoint()})
-child = "import transfer_queue as tq; tq.init(); tq.kv_batch_put(['child', 'used'], 'p', tags=[{}, {}])"
+child = "import transfer_queue as tq; tq.kv_batch_put(['child', 'used'], 'p', tags=[{}, {}])"
 subprocess.run([sys.executable, "-c", child], cwd="/", check=True)
 tq.kv_clear("used", "p")
 tq.close()
@@ -56,7 +56,10 @@ def test_a_name_that_we_lack_says_so(path):
 
 
 def test_signals_and_the_exit_status_are_passed_on(path):
-    code = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(7)); print(flush=True); time.sleep(99)"
+    code = (
+        "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(7)); print(flush=True); "
+        "time.sleep(99)"
+    )
     with subprocess.Popen(
         [*TQLITE, "run", path, "--", sys.executable, "-c", code], stdout=subprocess.PIPE
     ) as process:

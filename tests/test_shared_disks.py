@@ -148,7 +148,8 @@ def test_a_dataset_on_another_host_finishes_while_the_writer_clears(start):
     writer("([put(str(n), n) for n in range(30)], store.flush())")
     reader("next(batches := iter(store.dataset('p', batch_size=3)))")
     writer(
-        "(store.kv_clear(list(map(str, range(0, 30, 2))), 'p'), store.compact(), store.clear_partition('p'), store.compact())"
+        "(store.kv_clear(list(map(str, range(0, 30, 2))), 'p'), store.compact(), "
+        "store.clear_partition('p'), store.compact())"
     )
     assert reader("[n for batch in batches for n in batch['x'][:, -1].tolist()]") == list(
         range(3, 30)

@@ -136,7 +136,8 @@ def test_a_long_run_stays_within_twice_the_live_data(path, full, sync, request):
                 marks.append((descriptors(), memory()))
         assert store.verify() == []
     print(
-        f"worst disk use beyond twice the live data: {worst / 1e6:.0f} MB; descriptors and memory: {marks}"
+        f"worst disk use beyond twice the live data: {worst / 1e6:.0f} MB; descriptors and "
+        f"memory: {marks}"
     )
     assert worst < allowance
     assert marks[1][0] <= marks[0][0] + 2

@@ -56,7 +56,8 @@ def init(
     """Open the store behind the module-level functions, and return `conf`.
 
     The path is `path`, else `conf["path"]`, else `$TQLITE_PATH`, else a new directory under
-    `./tqlite-runs/`. `options` are those of `tqlite.open`. Child processes attach to the same store.
+    `./tqlite-runs/`. `options` are those of `tqlite.open`. Child processes attach to the same
+    store.
     """
     if conf is not None and not isinstance(conf, Mapping):
         raise InvalidTypeError(
@@ -79,16 +80,17 @@ def _keep(path: StorePath | None, options: dict[str, Any]) -> bool:
     assert _store is not None
     if path is not None and real_path(path) != _store.path:
         raise InvalidInputError(
-            f"the store at {_store.path!r} is already open, so init cannot open {os.fspath(path)!r}; "
-            "call tqlite.close() first, or use tqlite.open for a second store"
+            f"the store at {_store.path!r} is already open, so init cannot open "
+            f"{os.fspath(path)!r}; call tqlite.close() first, or use tqlite.open for a second "
+            "store"
         )
     handle = _store._handle
     if changed := [
         name for name, value in vars(handle.options).items() if options.get(name, value) != value
     ]:
         raise InvalidInputError(
-            f"the store at {_store.path!r} is already open with another value of {listed(changed)}; "
-            "call tqlite.close() first"
+            f"the store at {_store.path!r} is already open with another value of "
+            f"{listed(changed)}; call tqlite.close() first"
         )
     handle.configure(compression_setting(options.get("compression")), options.get("keep_cleared"))
     return False
@@ -128,8 +130,9 @@ def _is_worker() -> str | None:
 def _new_directory() -> str:
     if role := _is_worker():
         raise InvalidInputError(
-            f"this {role} was given no store, and one of its own would split the program's samples; "
-            f"pass init(path=...), set {PATH_VARIABLE} before it starts, or use `tqlite run`"
+            f"this {role} was given no store, and one of its own would split the program's "
+            f"samples; pass init(path=...), set {PATH_VARIABLE} before it starts, or use `tqlite "
+            "run`"
         )
     os.makedirs(RUNS, exist_ok=True)
     path = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=RUNS)

@@ -136,9 +136,7 @@ def read(
                 f"{wanted} in all of keys {listed(keys, 3)} of partition {brief(partition)}; "
                 f"the fields that they all have are: {listed([shown(path) for path in common], 30)}"
             )
-        reader = ValueReader(
-            engine.core.reader, partition, keys.__getitem__, verify=options.verify
-        )
+        reader = ValueReader(engine.core.reader, partition, keys.__getitem__, verify=options.verify)
         try:
             return fetch.batch(
                 reader, table, paths, shapes, layout, pad_value, options.allow_pickle
@@ -149,7 +147,9 @@ def read(
             failed = extents
 
 
-def listing(handle: Handle, partition: str | None, where: Test | None) -> dict[str, dict[str, tags.Tag]]:
+def listing(
+    handle: Handle, partition: str | None, where: Test | None
+) -> dict[str, dict[str, tags.Tag]]:
     def query(db: Database) -> list[tuple[str, _Pages]]:
         found = queries.partitions(db) if partition is None else [queries.partition(db, partition)]
         return [(p.name, bulk.keys_and_tags(db, p.id)) for p in found if p and p.listed]

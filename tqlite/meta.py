@@ -22,7 +22,8 @@ class KVBatchMeta:
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.tags):
             raise InvalidInputError(
-                f"keys and tags must have the same length, not {len(self.keys)} and {len(self.tags)}"
+                f"keys and tags must have the same length, not {len(self.keys)} and "
+                f"{len(self.tags)}"
             )
         self.keys = list(self.keys)
         check_distinct(self.keys, "key")
@@ -51,7 +52,10 @@ class KVBatchMeta:
         return len(self.keys)
 
     def __str__(self) -> str:
-        return f"KVBatchMeta(size={self.size}, field_names={self.fields}, extra_info={self.extra_info})"
+        return (
+            f"KVBatchMeta(size={self.size}, field_names={self.fields}, "
+            f"extra_info={self.extra_info})"
+        )
 
     def _at(self, positions: Sequence[int]) -> "KVBatchMeta":
         keys, tags = [self.keys[at] for at in positions], [self.tags[at] for at in positions]

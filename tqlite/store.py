@@ -100,7 +100,10 @@ class Store:
             return f"<tqlite.Store {self.path!r}, {'closed' if self.closed else error}>"
         count = sum(partition["samples"] for partition in partitions.values())
         mode = ", read-only" if self._handle.options.readonly else ""
-        return f"<tqlite.Store {self.path!r}{mode}, {count} samples, partitions: {listed(list(partitions), 5)}>"
+        return (
+            f"<tqlite.Store {self.path!r}{mode}, {count} samples, partitions: "
+            f"{listed(list(partitions), 5)}>"
+        )
 
     def __enter__(self) -> "Store":
         return self
@@ -293,7 +296,8 @@ class Store:
         """Free all dead space now, and return how many bytes that was. Safe beside other processes.
 
         `compress` rewrites all values with zstd. Samples kept by `keep_cleared` stay, apart from
-        those that `drop_cleared` (a filter, or True) matches and the oldest beyond `max_cleared_bytes`.
+        those that `drop_cleared` (a filter, or True) matches and the oldest beyond
+        `max_cleared_bytes`.
         """
         if max_cleared_bytes is not None and max_cleared_bytes < 0:
             raise InvalidInputError(
@@ -311,7 +315,8 @@ class Store:
     def save_checkpoint(
         self, checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None
     ) -> None:
-        """Save the state as of one moment, as a store of its own. An older checkpoint there is replaced."""
+        """Save the state as of one moment, as a store of its own. An older checkpoint there
+        is"""
         checkpoints.save(self._handle, checkpoint_dir, metadata)
 
     def load_checkpoint(self, checkpoint_dir: StorePath) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def get(
     save = output and tensor_files.WRITERS.get(os.path.splitext(output)[1].lower())
     if output is not None and (not save or as_json):
         raise click.UsageError(
-            "--output takes a .pt or .npz file, and does not go with --json; see also `tqlite export`"
+            "--output takes a .pt or .npz file, and does not go with --json; see also `tqlite "
+            "export`"
         )
     with options.reading(store) as handle:
         detokenize = display.detokenizer(tokenizer)

@@ -31,15 +31,21 @@ def info(store: str, as_json: bool) -> None:
         "format": facts["format"],
         "samples": f"{facts['samples']:,} in {counted(len(facts['partitions']), 'partition')}",
         "live": size(facts["live_bytes"]),
-        "cleared": f"{counted(facts['cleared_samples'], 'sample')} kept, {size(facts['cleared_bytes'])} "
-        f"(keep_cleared is {'on' if facts['keep_cleared'] else 'off'})",
+        "cleared": (
+            f"{counted(facts['cleared_samples'], 'sample')} kept, {size(facts['cleared_bytes'])} "
+            f"(keep_cleared is {'on' if facts['keep_cleared'] else 'off'})"
+        ),
         "dead": size(facts["dead_bytes"]),
-        "files": f"{counted(facts['segments'], 'segment')}, and a catalog of {size(facts['catalog_bytes'])}",
+        "files": (
+            f"{counted(facts['segments'], 'segment')}, and a catalog of "
+            f"{size(facts['catalog_bytes'])}"
+        ),
         "compression": (
             f"zstd for {', '.join(setting)}" if isinstance(setting, dict) else setting or "off"
         )
         + (
-            f"; {size(facts['raw_bytes'])} are stored in {size(stored)}, {facts['raw_bytes'] / stored:.1f}x"
+            f"; {size(facts['raw_bytes'])} are stored in {size(stored)}, "
+            f"{facts['raw_bytes'] / stored:.1f}x"
             if stored < facts["raw_bytes"]
             else ""
         ),

@@ -93,7 +93,8 @@ def _followed(handle: Handle, partition: str, where: Any, cleared: bool) -> Iter
 
 
 def _described(page: Page, describe: Any) -> list[str]:
-    """Each sample's fields as text. Most samples have shapes that another has, and share its text."""
+    """Each sample's fields as text. Most samples have shapes that another has, and share
+    its text."""
     texts = [""] * len(page.rows.keys)
     for layout, positions, matrix in page.rows.table().groups:
         words = [

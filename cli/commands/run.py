@@ -79,7 +79,8 @@ def run(
         before = _Counts.of(handle)
         if (before.live or before.kept) and not resume:
             raise click.ClickException(
-                f"{store} already holds {_holding(before)}; pass --resume to go on with them, or --fresh to move it aside"
+                f"{store} already holds {_holding(before)}; pass --resume to go on with them, or "
+                "--fresh to move it aside"
             )
         handle.configure(None, keep_cleared or None)
         settings.apply(handle, {}, reset=not resume)
@@ -96,7 +97,8 @@ def run(
         terminal.tell(f"tqlite: {store} holds {_holding(after)}; see `tqlite ls`")
         if after.lost > before.lost and not after.keeping:
             terminal.tell(
-                f"tqlite: {terminal.counted(after.lost - before.lost, 'sample')} got cleared; --keep-cleared keeps them to inspect"
+                f"tqlite: {terminal.counted(after.lost - before.lost, 'sample')} got cleared; "
+                "--keep-cleared keeps them to inspect"
             )
     raise SystemExit(status)
 

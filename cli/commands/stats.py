@@ -154,7 +154,10 @@ def _print_groups(groups: list[Group], by: str) -> None:
 @click.option(
     "--score",
     type=options.NAME,
-    help="The field or tag by which samples are best and worst. Default: reward or score, if there is one.",
+    help=(
+        "The field or tag by which samples are best and worst. Default: reward or score, if there "
+        "is one."
+    ),
 )
 @click.option(
     "--top",
@@ -180,7 +183,8 @@ def report(
     tokenizer: str | None,
     force: bool,
 ) -> None:
-    """Write one self-contained HTML page: the figures of `stats` plotted, and the best and worst samples.
+    """Write one self-contained HTML page: the figures of `stats` plotted, and the best and worst
+    samples.
 
     Without --by, samples are grouped by their tag `step` or `global_steps`, if they have one.
 

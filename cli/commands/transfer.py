@@ -213,8 +213,8 @@ def import_(
 ) -> None:
     """Put the samples of an export, of another store, or of your own JSON Lines or Parquet file.
 
-    STORE is created if need be. All samples arrive or none: a bad line is named, and changes nothing.
-    Columns of numbers, and of lists of numbers, become tensors.
+    STORE is created if need be. All samples arrive or none: a bad line is named, and changes
+    nothing. Columns of numbers, and of lists of numbers, become tensors.
 
     \b
     Examples:

@@ -65,7 +65,8 @@ def _arrow_type(kind: _Kind) -> Any:
 
 
 def write(path: str, scan: Callable[[], Iterable[list[Sample]]]) -> None:
-    """`scan` is called twice, and gives the same samples: Parquet needs its columns' types first."""
+    """`scan` is called twice, and gives the same samples: Parquet needs its columns' types
+    first."""
     seen: dict[tuple[str, Path], set[_Kind]] = {}
     for sample in (sample for batch in scan() for sample in batch):
         for column, value in _cells(sample).items():

@@ -1,4 +1,5 @@
-"""What JSON Lines and Parquet share: restoring exact values, and turning users' rows into samples."""
+"""What JSON Lines and Parquet share: restoring exact values, and turning users' rows into
+samples."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -96,7 +97,8 @@ class Reading:
     def check_unused(self, path: str) -> None:
         if self.key is not None or self.tags or self.dtypes:
             raise InvalidInputError(
-                f"{path} was written by tqlite, and has its own keys, tags and dtypes; leave out --key, --tag and --dtype"
+                f"{path} was written by tqlite, and has its own keys, tags and dtypes; leave out "
+                "--key, --tag and --dtype"
             )
 
     def sample(self, row: dict[str, Any], index: int, key_column: str | None) -> Sample:
@@ -104,7 +106,8 @@ class Reading:
         key = index if key_column is None else row.get(key_column)
         if type(key) not in (str, int):
             raise ValueError(
-                f"its key, in column {key_column!r}, must be text or a whole number, not {brief(key)}"
+                f"its key, in column {key_column!r}, must be text or a whole number, not "
+                f"{brief(key)}"
             )
         tag = {name: row[name] for name in self.tags if name in row}
         values = {

@@ -20,13 +20,15 @@ _ROWS_A_PUT, _BYTES_A_PUT = 4096, 8 << 20
 
 
 def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> int:
-    """Each sample is put over any with its key. With a `refusal` that is an error, and this its advice."""
+    """Each sample is put over any with its key. With a `refusal` that is an error, and this
+    its"""
 
     def puts() -> Iterator[Put]:
         for batch in _batches(samples):
             if refusal and not batch[0].cleared and (taken := handle.read(_existing, batch)):
                 raise InvalidInputError(
-                    f"partition {brief(batch[0].partition)} of {handle.path} has key {brief(taken[0])} already; {refusal}"
+                    f"partition {brief(batch[0].partition)} of {handle.path} has key "
+                    f"{brief(taken[0])} already; {refusal}"
                 )
             own, paths = (
                 [sample.tag for sample in batch],

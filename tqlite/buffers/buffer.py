@@ -85,7 +85,10 @@ class Buffer:
 
     def __repr__(self) -> str:
         fields = listed([names.shown(field.path) for field in self._fields.record.fields])
-        return f"<tqlite.Buffer {self.partition_id!r}, batch size {list(self.batch_size)}, fields: {fields}>"
+        return (
+            f"<tqlite.Buffer {self.partition_id!r}, batch size {list(self.batch_size)}, fields: "
+            f"{fields}>"
+        )
 
     @property
     def tensordict(self) -> TensorDict:
@@ -142,7 +145,8 @@ class Buffer:
         return chosen if lowest >= 0 else chosen % count
 
     def flush(self) -> None:
-        """Make what was written survive a power cut. It is not visible as samples until `commit`."""
+        """Make what was written survive a power cut. It is not visible as samples until
+        `commit`."""
         record = self._fields.refresh()
         for index in range(len(record.fields)):
             files.sync_path(record.file(self._fields.handle.path, index))
@@ -161,8 +165,9 @@ class Buffer:
         chosen = np.flatnonzero(self._assigned) if rows is None else self._rows(rows)
         if not len(chosen):
             raise InvalidInputError(
-                "there is nothing to commit: no rows were assigned through this handle since its last "
-                "commit; for rows written through .tensordict or by other processes, pass rows="
+                "there is nothing to commit: no rows were assigned through this handle since its "
+                "last commit; for rows written through .tensordict or by other processes, pass "
+                "rows="
             )
         meta = commit.commit(self._fields, chosen, keys, tags)
         self._assigned[chosen] = False

@@ -94,7 +94,9 @@ class _LargeMeta(KVBatchMeta):
 
     @functools.cached_property
     def tags(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        stored = kv.listing(self._made_of[0], self.partition_id, None).get(self.partition_id or "", {})
+        stored = kv.listing(self._made_of[0], self.partition_id, None).get(
+            self.partition_id or "", {}
+        )
         return [stored.get(key, {}) for key in self.keys]
 
     def __reduce__(self) -> tuple[Any, ...]:

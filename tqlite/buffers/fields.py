@@ -194,8 +194,8 @@ class Fields:
     def _allocate(self, fields: Sequence[BufferField]) -> None:
         if self.record.fixed:
             raise FieldNotFoundError(
-                f"fields {listed([shown(field.path) for field in fields])} were not found in the buffer's "
-                f"schema, which has: {listed(list(self._by_name), 30)}"
+                f"fields {listed([shown(field.path) for field in fields])} were not found in the "
+                f"buffer's schema, which has: {listed(list(self._by_name), 30)}"
             )
         core = self.handle.writer.core
         with core.locks.buffers:

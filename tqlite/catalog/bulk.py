@@ -63,11 +63,13 @@ def extents_by_keys(db: Database, part: int, keys: Sequence[str]) -> Extents:
     return Extents(layouts, b"".join([_bytes(packed) for _, _, packed in found]))
 
 
-def _pages(db: Database, part: int, table: str, read: str, columns: str, condition: str = "") -> Iterator[Any]:
+def _pages(
+    db: Database, part: int, table: str, read: str, columns: str, condition: str = ""
+) -> Iterator[Any]:
     first, last = rows_of(part)
     sql = (
-        f"SELECT count(*), max(row), {_joined(_KEY)}, {columns} FROM (SELECT row, key, {read} FROM {table}"
-        f" WHERE row BETWEEN ? AND ? {condition} ORDER BY row LIMIT ?)"
+        f"SELECT count(*), max(row), {_joined(_KEY)}, {columns} FROM (SELECT row, key, {read} "
+        f"FROM {table} WHERE row BETWEEN ? AND ? {condition} ORDER BY row LIMIT ?)"
     )
     limit = _ROWS_A_PAGE
     while True:
@@ -107,6 +109,8 @@ def pages(db: Database, part: int, table: str, *, tags: bool) -> Iterator[Page]:
     """Every row of a partition, in first-put order."""
     wanted = "group_concat(tag)" if tags else "NULL"
     columns = f"group_concat(row), {wanted}, group_concat(layout), {_joined('extents')}"
-    for keys, numbers, texts, ids, packed in _pages(db, part, table, "layout, extents" + ", tag" * tags, columns):
+    for keys, numbers, texts, ids, packed in _pages(
+        db, part, table, "layout, extents" + ", tag" * tags, columns
+    ):
         extents = Table(_layouts(db, part, ids or "", len(keys)), _bytes(packed))
         yield Page(np.fromstring(numbers, np.int64, sep=","), keys, texts, extents)

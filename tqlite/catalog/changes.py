@@ -88,7 +88,8 @@ class Changes:
         return found
 
     def put_all(self, puts: Sequence[Staged]) -> list[Stored]:
-        """As one `put` after another, but neighbours on other keys of a partition share statements."""
+        """As one `put` after another, but neighbours on other keys of a partition share
+        statements."""
         stored: list[Stored] = []
         while len(stored) < len(puts):
             run = _combinable(puts, len(stored))
@@ -118,7 +119,10 @@ class Changes:
         rows = Rows(fresh, staged.keys, staged.tag_texts, staged.layouts, staged.extents)
         stored = _merged(old, rows, staged.tags) if old.keys else Stored(rows, staged.tags)
         if old.keys and not self.durable:  # What a power cut would return the rows to.
-            sql = "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ?1 AND row IN (...)"
+            sql = (
+                "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ?1 AND row IN "
+                "(...)"
+            )
             batches.run(self.db, sql, (self.unsynced_since,), old.numbers)
         self.write(partition.id, CLEARED if staged.cleared else LIVE, old, stored.rows)
         return stored
@@ -127,7 +131,9 @@ class Changes:
         """Write `new`, of which `old` holds the rows that exist already."""
         ids = [layout.id for layout in new.layouts]
         values = list(
-            itertools.chain.from_iterable(zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True))
+            itertools.chain.from_iterable(
+                zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True)
+            )
         )
         sql = (_UPSERT if old.keys else _INSERT).format(table)
         batches.run(self.db, sql, (part, self.version), values, "(?1,?2,?,?,?,?,?)")

@@ -31,7 +31,8 @@ _PATIENCE = 10.0
 
 
 class Source(NamedTuple):
-    """A catalog file, and how to open it. A `COPY` is private, and made again if `stamp` changes."""
+    """A catalog file, and how to open it. A `COPY` is private, and made again if `stamp`
+    changes."""
 
     path: str
     mode: str
@@ -83,7 +84,8 @@ def explained(error: sqlite3.Error, path: str) -> TqliteError:
 
 
 class Catalog:
-    """Runs functions in transactions. They call no user code and fetch every row that they ask for."""
+    """Runs functions in transactions. They call no user code and fetch every row that they
+    ask for."""
 
     def __init__(self, repair: Callable[[Database], None]) -> None:
         self.lock = threading.Lock()

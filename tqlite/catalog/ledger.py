@@ -63,7 +63,9 @@ class Ledger:
             total[0] += sign * len(packed)
             if not layout.fields:
                 continue
-            total[2] += sign * layout.raw_bytes(matrix := layout.unpack(joined(packed), len(packed)))
+            total[2] += sign * layout.raw_bytes(
+                matrix := layout.unpack(joined(packed), len(packed))
+            )
             heads, sizes = (
                 matrix.take(layout.starts + HEAD, 1),
                 matrix.take(layout.starts + SIZE, 1),
@@ -85,7 +87,8 @@ class Ledger:
         return -sum(change for change in self.live.values() if change < 0)
 
     def write(self, db: Database, *, keep_unused: bool) -> None:
-        """Apply the sums. With `keep_unused`, layouts outlast their samples: undo rows name them."""
+        """Apply the sums. With `keep_unused`, layouts outlast their samples: undo rows name
+        them."""
         self.add_up()
         for (part, cleared, layout), total in self.layouts.items():
             if any(total):

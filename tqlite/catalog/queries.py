@@ -138,7 +138,10 @@ def as_rows(db: Database, part: int, found: Sequence[Any]) -> Rows:
 
 
 # A CROSS JOIN keeps the order of the values. `?1` is named first so that they count from 2.
-BY_KEY = "FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v CROSS JOIN {} ON part = p.id AND key = v.column1"
+BY_KEY = (
+    "FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v CROSS JOIN {} ON part = p.id AND key = "
+    "v.column1"
+)
 _BY_ROW = "FROM (VALUES ...) v CROSS JOIN {} ON row = v.column1"
 _COLUMNS = "SELECT row, key, tag, layout, extents "
 
@@ -155,8 +158,6 @@ def by_numbers(db: Database, part: int, numbers: Sequence[int], table: str = LIV
 def by_ids(db: Database, part: int, ids: Sequence[int]) -> Rows:
     base, _ = rows_of(part)
     return by_numbers(db, part, [base | id for id in ids if 0 <= id <= ID_MASK])
-
-
 
 
 def page(
@@ -186,9 +187,12 @@ def all_pages(db: Database) -> Iterator[tuple[Partition, str, Rows]]:
 def tag_page(
     db: Database, part: int, table: str, first: int, limit: int, commits: tuple[int, int] = EVER
 ) -> list[tuple[int, str]]:
-    """Row numbers and tags from sample id `first`, of the rows last written in that span of commits."""
+    """Row numbers and tags from sample id `first`, of the rows last written in that span of"""
     base, end = rows_of(part)
-    sql = f"SELECT row, tag FROM {table} WHERE row BETWEEN ? AND ? AND version BETWEEN ? AND ? ORDER BY row LIMIT ?"
+    sql = (
+        f"SELECT row, tag FROM {table} WHERE row BETWEEN ? AND ? AND version BETWEEN ? AND ? "
+        "ORDER BY row LIMIT ?"
+    )
     return db.execute(sql, (base + first, end, *commits, limit)).fetchall()
 
 
@@ -196,13 +200,14 @@ def written_since(db: Database, since: int) -> Iterator[Rows]:
     """The live and cleared rows that commit `since` or a later one wrote."""
     for found in partitions(db):
         for table in (LIVE, CLEARED):
-            sql = f"{_COLUMNS} FROM {table} WHERE row BETWEEN ? AND ? AND version >= ? ORDER BY row LIMIT ?"
+            sql = (
+                f"{_COLUMNS} FROM {table} WHERE row BETWEEN ? AND ? AND version >= ? ORDER BY row "
+                "LIMIT ?"
+            )
             first, last = rows_of(found.id)
             while some := db.execute(sql, (first, last, since, PAGE)).fetchall():
                 yield as_rows(db, found.id, some)
                 first = some[-1][0] + 1
-
-
 
 
 def among(layouts: Sequence[int] | None) -> str:

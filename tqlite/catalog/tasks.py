@@ -29,7 +29,10 @@ def unconsumed(db: Database, task: Task, layouts: Sequence[int] | None, limit: i
     """The first ids, or with -1 all, that the task has yet to consume, among those layouts."""
     base, last = rows_of(task.part)
     among = queries.among(layouts)
-    sql = f"SELECT row FROM pending CROSS JOIN samples USING (row) WHERE task = ? {among} ORDER BY row LIMIT ?"
+    sql = (
+        f"SELECT row FROM pending CROSS JOIN samples USING (row) WHERE task = ? {among} ORDER BY "
+        "row LIMIT ?"
+    )
     found = db.execute(sql, (task.id, limit)).fetchall()
     sql = f"SELECT row FROM samples WHERE row BETWEEN ? AND ? {among} ORDER BY row LIMIT ?"
     found += db.execute(sql, (base + task.seen, last, max(-1, limit - len(found)))).fetchall()

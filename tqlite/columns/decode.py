@@ -101,7 +101,8 @@ def unstackable(path: Path, layout: str, cause: str) -> InvalidInputError:
 
 
 class Assembler:
-    """Builds the tensor columns of one batch. Jagged ones with equal lengths share their offsets."""
+    """Builds the tensor columns of one batch. Jagged ones with equal lengths share their
+    offsets."""
 
     def __init__(self) -> None:
         self._offsets: dict[bytes, tuple[torch.Tensor, int, int, int]] = {}

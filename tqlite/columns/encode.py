@@ -84,7 +84,8 @@ def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
     """From `kv_batch_put`'s fields: a TensorDict, or a dict of columns, of `count` rows."""
     if not under and is_tensor_collection(fields) and fields.batch_size[:1] not in ((count,), ()):
         raise InvalidInputError(
-            f"the length of keys ({count}) does not match the batch size of fields ({fields.batch_size[0]})"
+            f"the length of keys ({count}) does not match the batch size of fields "
+            f"({fields.batch_size[0]})"
         )
     return {name: _column(value, count, (*under, name)) for name, value in _items(fields, under)}
 
@@ -120,7 +121,8 @@ def _column(value: Any, count: int, path: Path) -> Any:
         )
     if length != count:
         raise InvalidInputError(
-            f"the length of keys ({count}) does not match the length of field {shown(path)!r} ({length})"
+            f"the length of keys ({count}) does not match the length of field {shown(path)!r} "
+            f"({length})"
         )
     return value
 

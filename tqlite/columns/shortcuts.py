@@ -97,7 +97,11 @@ def object_stack(values: Iterable[Any]) -> NonTensorStack:
     for value in values:
         item, inner = new(NonTensorData), new(TensorDict)
         assign(inner, "__dict__", {**empty, "_tensordict": entries()})
-        assign(item, "__dict__", {**_ITEM, "_tensordict": inner, "_non_tensordict": {**held, "data": value}})
+        assign(
+            item,
+            "__dict__",
+            {**_ITEM, "_tensordict": inner, "_non_tensordict": {**held, "data": value}},
+        )
         items.append(item)
     stack = NonTensorStack(items[0])
     stack.tensordicts, stack._batch_size = items, torch.Size([len(items)])

@@ -130,8 +130,9 @@ class Batcher:
         lengths: Ints = np.maximum.reduce(each)  # type: ignore[arg-type]
         if lengths.max() > max_tokens:
             raise InvalidInputError(
-                f"key {brief(self.selection.key(int(lengths.argmax())))} has length {lengths.max()}, which is "
-                f"over max_tokens={max_tokens}; raise it, or leave long samples out with where="
+                f"key {brief(self.selection.key(int(lengths.argmax())))} has length "
+                f"{lengths.max()}, which is over max_tokens={max_tokens}; raise it, or leave long "
+                "samples out with where="
             )
         return lengths
 

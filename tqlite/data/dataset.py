@@ -44,7 +44,8 @@ class Cursor:
 
 
 class Dataset(data.IterableDataset[Any]):
-    """Made by `Store.dataset`. It yields dicts: samples, or whole batches if it has a batch size."""
+    """Made by `Store.dataset`. It yields dicts: samples, or whole batches if it has a batch
+    size."""
 
     def __init__(
         self,
@@ -116,12 +117,13 @@ class Dataset(data.IterableDataset[Any]):
         for rank, (digest, settings) in enumerate(ranks.exchange(own)):
             if settings != own[1]:
                 raise SnapshotError(
-                    f"rank {rank} has {settings}, and rank {self.rank} has {own[1]}; they must be the same"
+                    f"rank {rank} has {settings}, and rank {self.rank} has {own[1]}; they must be "
+                    "the same"
                 )
             if digest != own[0]:
                 raise SnapshotError(
-                    f"ranks {rank} and {self.rank} have different snapshots: they asked for different samples, "
-                    "or samples were overwritten or cleared between their reads"
+                    f"ranks {rank} and {self.rank} have different snapshots: they asked for "
+                    "different samples, or samples were overwritten or cleared between their reads"
                 )
 
     def _check_tail(self) -> None:
@@ -137,7 +139,8 @@ class Dataset(data.IterableDataset[Any]):
             )
         if len(plan.order) > count:
             log.warning(
-                "tqlite: repeating %d of %d samples each epoch, so that all ranks take the same steps",
+                "tqlite: repeating %d of %d samples each epoch, so that all ranks take the same "
+                "steps",
                 len(plan.order) - count,
                 count,
             )
@@ -162,7 +165,10 @@ class Dataset(data.IterableDataset[Any]):
 
     def __repr__(self) -> str:
         selection = self._batcher.selection
-        return f"<tqlite.Dataset of {len(selection)} samples of {selection.partition!r}, rank {self.rank} of {self.world_size}>"
+        return (
+            f"<tqlite.Dataset of {len(selection)} samples of {selection.partition!r}, rank "
+            f"{self.rank} of {self.world_size}>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None}
@@ -229,7 +235,8 @@ class Dataset(data.IterableDataset[Any]):
                 yield item
 
     def state_dict(self) -> dict[str, Any]:
-        """This process's position, as plain values. Workers' positions are `StatefulDataLoader`'s to gather."""
+        """This process's position, as plain values. Workers' positions are
+        `StatefulDataLoader`'s"""
         return self.state_at(self._cursor)
 
     def state_at(self, cursor: Cursor | None) -> dict[str, Any]:
@@ -245,7 +252,8 @@ class Dataset(data.IterableDataset[Any]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state at the next iteration. Samples appended since it was saved are left out."""
+        """Continue from a state at the next iteration. Samples appended since it was saved
+        are left"""
         try:
             snapshot, shuffle = Snapshot(*state["snapshot"]), Shuffle(*state["shuffle"])
             *history, last = (
@@ -274,7 +282,8 @@ class Dataset(data.IterableDataset[Any]):
             if batcher.selection.snapshot() != snapshot:
                 raise _changed("the state's snapshot", batcher.selection.partition)
             self._use(batcher)
-        # A finished epoch gives way to `set_epoch`, which StatefulDataLoader's users call before this runs.
+        # A finished epoch gives way to `set_epoch`, which StatefulDataLoader's users call before
+        # this runs.
         if int(self._epoch) == _UNSET or cursor.step < len(self._plan(cursor).batches(self.rank)):
             self.set_epoch(cursor.epoch)
         self._cursor, self._resuming = cursor, True
@@ -307,6 +316,6 @@ class Indexed(data.Dataset[Any]):
 
 def _changed(what: str, partition: str) -> SnapshotError:
     return SnapshotError(
-        f"{what} does not match these samples of partition {partition!r}: it is of other data, fields or "
-        "filters, or its samples were overwritten or cleared since"
+        f"{what} does not match these samples of partition {partition!r}: it is of other data, "
+        "fields or filters, or its samples were overwritten or cleared since"
     )

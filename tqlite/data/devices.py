@@ -36,7 +36,7 @@ def _mapped(item: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 
 class Mover:
-    """Pins and copies in the producer's thread, on a stream of its own so that it overlaps training."""
+    """Pins and copies in the producer's thread, on a stream of its own so that it overlaps"""
 
     def __init__(self, device: Any, pin_memory: bool | None) -> None:
         self._device = None if device is None else torch.device(device)

@@ -75,8 +75,9 @@ class Ranks:
                 self._board.wait([key], _timeout())
             except RuntimeError:
                 raise SnapshotError(
-                    f"rank {rank} did not construct this dataset in {_timeout().total_seconds():.0f} s. Every "
-                    "rank must; to read everything on one rank, pass rank=0, world_size=1"
+                    f"rank {rank} did not construct this dataset in "
+                    f"{_timeout().total_seconds():.0f} s. Every rank must; to read everything on "
+                    "one rank, pass rank=0, world_size=1"
                 ) from None
             posted = json.loads(self._board.get(key))
             if "error" in posted:

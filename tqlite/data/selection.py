@@ -39,7 +39,8 @@ class Snapshot(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """One field across a selection. A sample's extent is row `place` of the array for its `kind`."""
+    """One field across a selection. A sample's extent is row `place` of the array for its
+    `kind`."""
 
     fields: list[Field]
     extents: list[Ints]
@@ -132,7 +133,8 @@ class Selection:
         for what, positions in self.lacking(asked):
             raise FieldNotFoundError(
                 f"{what} was not found in {len(positions)} of {len(self)} samples of partition "
-                f"{brief(self.partition)}, such as key {brief(self.key(positions[0]))}; {_SKIP_HINT}"
+                f"{brief(self.partition)}, such as key {brief(self.key(positions[0]))}; "
+                f"{_SKIP_HINT}"
             )
 
     def segments(self) -> dict[int, int]:
@@ -185,14 +187,18 @@ def _pages(db: Database, query: Query) -> tuple[str, list[_Page]]:
         found = bulk.pages(db, partition.id, table, tags=bool(query.tests or query.tags))
         if query.keys is not None:
             found = _pages_by_keys(db, partition.id, table, query.keys)
-        pages += [_Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found]
+        pages += [
+            _Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found
+        ]
     return partition.shapes, pages
 
 
 def _pages_by_keys(db: Database, part: int, table: str, keys: list[str]) -> Iterator[bulk.Page]:
     for at in range(0, len(keys), queries.PAGE):
         rows = queries.by_keys(db, part, keys[at : at + queries.PAGE], table)
-        yield bulk.Page(np.array(rows.numbers, np.int64), rows.keys, ",".join(rows.tags), rows.table())
+        yield bulk.Page(
+            np.array(rows.numbers, np.int64), rows.keys, ",".join(rows.tags), rows.table()
+        )
 
 
 def _columns(table: Table, query: Query) -> list[Column]:
@@ -213,7 +219,9 @@ def select(handle: Handle, query: Query) -> Selection:
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches, count = [np.zeros(0, bool)], 0
     for page in pages:
-        decoded = tags.decode_joined(page.tags, len(page.numbers)) if query.tests or query.tags else []
+        decoded = (
+            tags.decode_joined(page.tags, len(page.numbers)) if query.tests or query.tags else []
+        )
         match = np.ones(len(page.numbers), bool)
         for test in query.tests:
             match[match] = [bool(test(decoded[at])) for at in np.flatnonzero(match).tolist()]
@@ -251,7 +259,8 @@ def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
     if absent := sorted(set(query.keys).difference(found)):
         if not query.skip_missing:
             raise KeyNotFoundError(
-                f"keys {listed(absent)} were not found in partition {brief(query.partition)}; {_SKIP_HINT}"
+                f"keys {listed(absent)} were not found in partition {brief(query.partition)}; "
+                f"{_SKIP_HINT}"
             )
         log.warning(
             "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
@@ -279,5 +288,6 @@ def _complete(selection: Selection, query: Query) -> Selection:
 
 def empty(query: Query, cause: Any) -> InvalidInputError:
     return InvalidInputError(
-        f"the dataset would be empty: no samples of partition {brief(query.partition)} are selected, as {cause}"
+        f"the dataset would be empty: no samples of partition {brief(query.partition)} are "
+        f"selected, as {cause}"
     )

@@ -87,8 +87,8 @@ class _FieldSource(Source):
             if len(short := np.flatnonzero(extents[:, SHAPE] < _needed(index))):
                 key = self._selection.key(int(short[0] if rows is None else rows[short[0]]))
                 raise InvalidInputError(
-                    f"field {name!r} of key {brief(key)} has length {extents[short[0], SHAPE]}, which is "
-                    f"too short for the index {brief(index)} ({len(short)} rows are)"
+                    f"field {name!r} of key {brief(key)} has length {extents[short[0], SHAPE]}, "
+                    f"which is too short for the index {brief(index)} ({len(short)} rows are)"
                 )
 
     def _reader(self, positions: Ints) -> ValueReader:

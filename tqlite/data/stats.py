@@ -1,4 +1,5 @@
-"""A loader's statistics, in fixed memory: waits are counted in histograms, which cannot overflow."""
+"""A loader's statistics, in fixed memory: waits are counted in histograms, which cannot
+overflow."""
 
 import math
 from collections.abc import Iterable
@@ -47,7 +48,10 @@ class Waits:
         return cls(total / max(1, count), percentile(0.9), percentile(0.99), total)
 
     def __str__(self) -> str:
-        return f"mean {1e3 * self.mean:.3g} ms, p90 {1e3 * self.p90:.3g} ms, p99 {1e3 * self.p99:.3g} ms"
+        return (
+            f"mean {1e3 * self.mean:.3g} ms, p90 {1e3 * self.p90:.3g} ms, p99 "
+            f"{1e3 * self.p99:.3g} ms"
+        )
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class LoaderStats:
 
     def __str__(self) -> str:
         return (
-            f"{self.num_items} items in {self.elapsed:.2f} s ({self.qps:.1f}/s, {self.bytes_per_second / 1e6:.1f} MB/s), "
-            f"queue occupied {self.occupancy_rate:.0%}; consumer waits {self.consumer_wait}; "
-            f"producer waits {self.producer_wait}"
+            f"{self.num_items} items in {self.elapsed:.2f} s ({self.qps:.1f}/s, "
+            f"{self.bytes_per_second / 1e6:.1f} MB/s), queue occupied {self.occupancy_rate:.0%}; "
+            f"consumer waits {self.consumer_wait}; producer waits {self.producer_wait}"
         )

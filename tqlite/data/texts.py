@@ -1,4 +1,5 @@
-"""Many short strings without an object each, whose reference counts would dirty a worker's pages."""
+"""Many short strings without an object each, whose reference counts would dirty a worker's
+pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,7 +31,6 @@ class Texts(NamedTuple):
     def at(self, positions: Ints | Sequence[int]) -> list[str]:
         starts, ends = self.bounds[:-1][positions].tolist(), self.bounds[1:][positions].tolist()
         return [self.joined[start:end] for start, end in zip(starts, ends, strict=True)]
-
 
     def take(self, positions: Ints) -> "Texts":
         step = 1 << 16

@@ -54,7 +54,8 @@ class Segment:
                 self._synced = size
 
     def trim(self) -> None:
-        """Give back the padding and what failed puts left at the end, which no reader can have been told of."""
+        """Give back the padding and what failed puts left at the end, which no reader can
+        have been"""
         with contextlib.suppress(OSError):
             if os.path.getsize(self._path) > self.used:
                 os.truncate(self._path, self.used)
@@ -66,7 +67,9 @@ Lease = dict[Segment, int]  # The segments that hold one put, and where it ends 
 class Appender:
     """One open segment at a time, shared by the threads of a process."""
 
-    def __init__(self, directory: str, locks: Locks, new_number: Callable[[], int], *, local: bool) -> None:
+    def __init__(
+        self, directory: str, locks: Locks, new_number: Callable[[], int], *, local: bool
+    ) -> None:
         self._pads = local  # Another host could cache the zeros.
         self._directory, self._locks, self._new_number = directory, locks, new_number
         self.limit = segment_limit(directory)
@@ -77,7 +80,8 @@ class Appender:
     def append(
         self, buffers: Sequence[files.Bytes], size: int, lease: Lease, *, durable: bool
     ) -> tuple[int, int]:
-        """Write the buffers and return their segment and offset. `lease` guards them till released."""
+        """Write the buffers and return their segment and offset. `lease` guards them till
+        released."""
         with self._lock:
             if self.current and self.current.retired:
                 self.seal()

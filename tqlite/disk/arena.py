@@ -41,7 +41,7 @@ def borrow(size: int) -> tuple[NDArray[np.uint8], mmap.mmap]:
     """An array of `size` bytes, and the same memory as a file to write to."""
     global _used_lately
     _used_lately = True
-    for block in sorted(tuple(_free), key=len):
+    for block in sorted(_free, key=len):
         if size <= len(block) <= size + size // 2:
             with contextlib.suppress(ValueError):  # Another thread took it.
                 _free.remove(block)

@@ -61,7 +61,8 @@ class Mapping:
 
 
 def uniform(values: NDArray[Any]) -> bool:
-    """Whether all rows are equal. Comparing bytes is several times faster than NumPy's reductions."""
+    """Whether all rows are equal. Comparing bytes is several times faster than NumPy's
+    reductions."""
     packed = values.tobytes()
     return packed == packed[: len(packed) // len(values)] * len(values)
 

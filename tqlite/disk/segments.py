@@ -76,7 +76,8 @@ class Reader:
         """The raw bytes of the values, back to back in a new array.
 
         `verify` reads with `pread` and checks checksums, as every read of a shared disk does.
-        `checksums` checks them on a mapped read. Reads that pass one `mapped` measure each file once.
+        `checksums` checks them on a mapped read. Reads that pass one `mapped` measure each file
+        once.
         """
         if verify or not self.local:
             return self._read_checked(extents, itemsize)
@@ -230,7 +231,8 @@ def _restore(stored: Data, extents: Ints, itemsize: int) -> Data:
 
 
 def slices(sizes: Ints, limit: int = 16 << 20) -> Iterator[slice]:
-    """Cut a run of values into parts of at most `limit` bytes, or of one value where it is larger."""
+    """Cut a run of values into parts of at most `limit` bytes, or of one value where it is
+    larger."""
     ends, start = sizes.cumsum(), 0
     while start < len(sizes):
         stop = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")))

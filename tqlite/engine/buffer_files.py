@@ -1,7 +1,7 @@
 """The files and catalog records of preallocated buffers.
 
-A buffer is a folder with one file a field, and a counter that is raised whenever its record changes,
-so that handles in every process notice with one read of memory.
+A buffer is a folder with one file a field, and a counter that is raised whenever its record
+changes, so that handles in every process notice with one read of memory.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """The second half of a put: sync its segments, then commit its rows.
 
-Puts that are ready at the same time share both syncs. Whichever thread comes first commits them all.
+Puts that are ready at the same time share both syncs. Whichever thread comes first commits them
+all.
 """
 
 import collections

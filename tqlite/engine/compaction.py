@@ -112,7 +112,8 @@ class Compactor:
                 self._moved.append(_Moved(part, table, old, layout.repack(matrix)))
 
     def _copy_values(self, extents: Ints, chosen: Ints, itemsize: int) -> None:
-        """Append the chosen values, and point their extents at the copies. Damage stays where it is."""
+        """Append the chosen values, and point their extents at the copies. Damage stays
+        where it"""
         reader, source = self._core.reader, extents[chosen]
         try:
             if self._compress:

@@ -42,7 +42,9 @@ class Core:
         self.segments_made = 0
 
     def new_appender(self) -> Appender:
-        return Appender(self.path, self.locks, lambda: self.new_segments(1)[0], local=not self.host.shared)
+        return Appender(
+            self.path, self.locks, lambda: self.new_segments(1)[0], local=not self.host.shared
+        )
 
     def new_segments(self, count: int) -> list[int]:
         """Numbers for new segments, which the caller holds until it calls `stop_appending`."""

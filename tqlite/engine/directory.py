@@ -28,7 +28,8 @@ def newest_catalog(directory: str) -> str | None:
 
 
 def claim(path: str, *, create: bool) -> None:
-    """See that `path` has a store's marker. Racing creators all make it first, so none is refused."""
+    """See that `path` has a store's marker. Racing creators all make it first, so none is
+    refused."""
     if is_store(path):
         return
     if not create:

@@ -1,8 +1,8 @@
 """Which catalog this host may use, and who writes to a store on a shared disk.
 
-Two hosts never share a changing SQLite file, because each caches its pages. Every stretch of writing
-by one host is a generation, with an owner file and a catalog of its own. Other hosts read published
-copies, and touch a generation's own files only once nobody will change them again.
+Two hosts never share a changing SQLite file, because each caches its pages. Every stretch of
+writing by one host is a generation, with an owner file and a catalog of its own. Other hosts read
+published copies, and touch a generation's own files only once nobody will change them again.
 """
 
 import contextlib

@@ -68,6 +68,6 @@ class ValueReader:
     def located(self, column: Column, row: int, cause: Exception) -> str:
         state = "is damaged" if isinstance(cause, DamagedError) else "cannot be read"
         return (
-            f"field {brief(shown(column.field.path))} of key {brief(self._key_of(row))} in partition "
-            f"{brief(self._partition)} {state}: {cause}"
+            f"field {brief(shown(column.field.path))} of key {brief(self._key_of(row))} in "
+            f"partition {brief(self._partition)} {state}: {cause}"
         )

@@ -1,4 +1,5 @@
-"""What `sync=False` leaves open: making it durable, and undoing it if a power cut got there first."""
+"""What `sync=False` leaves open: making it durable, and undoing it if a power cut got there
+first."""
 
 import os
 from collections.abc import Iterable
@@ -55,7 +56,8 @@ def lost_data(db: Database, reader: Reader) -> bool:
 
 
 def repair_copy(db: Database, reader: Reader) -> None:
-    """Recover a reader's private copy of the catalog, as the next writer will recover the real one."""
+    """Recover a reader's private copy of the catalog, as the next writer will recover the
+    real one."""
     if lost_data(db, reader):
         changes = Changes(db, durable=True)
         changes.roll_back_unsynced()

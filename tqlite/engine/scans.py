@@ -146,7 +146,8 @@ def raw_column(column: Column, data: Data) -> list[Any]:
 def raw_samples(
     handle: View, partition: str, rows: Rows, paths: Sequence[Path]
 ) -> list[dict[Path, Any]]:
-    """Each sample's raw values by field, checked against their checksums. The caller holds a pin."""
+    """Each sample's raw values by field, checked against their checksums. The caller holds
+    a pin."""
     table, samples = rows.table(), [dict[Path, Any]() for _ in rows.keys]
     reader = ValueReader(handle.core.reader, partition, rows.keys.__getitem__, verify=True)
     for path in paths:

@@ -55,7 +55,8 @@ class Put:
             )
         if len(given_tags) != len(keys):
             raise InvalidInputError(
-                f"the length of keys ({len(keys)}) does not match the length of tags ({len(given_tags)})"
+                f"the length of keys ({len(keys)}) does not match the length of tags "
+                f"({len(given_tags)})"
             )
         normal = tags.normalise(given_tags)
         return cls(partition, keys, normal, tags.encode(normal))

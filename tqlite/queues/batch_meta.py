@@ -86,8 +86,10 @@ class BatchMeta:
 
     def __repr__(self) -> str:
         return (
-            f"BatchMeta(size={self.size}, field_names={self.field_names}, is_ready={self.is_ready}, "
-            f"global_indexes=[{listed(self.global_indexes) if self.size else ''}], extra_info={self.extra_info})"
+            f"BatchMeta(size={self.size}, field_names={self.field_names}, "
+            f"is_ready={self.is_ready}, "
+            f"global_indexes=[{listed(self.global_indexes) if self.size else ''}], "
+            f"extra_info={self.extra_info})"
         )
 
     def get_dtypes(self, field_name: str) -> list[Any]:

@@ -84,7 +84,8 @@ class TransferQueueClient:
 
         return (
             attempt,
-            f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition {partition!r}",
+            f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition "
+            f"{partition!r}",
         )
 
     def get_meta(
@@ -100,8 +101,9 @@ class TransferQueueClient:
     ) -> BatchMeta:
         """The next samples that have `data_fields` and that `task_name` has not had yet.
 
-        With too few, it waits, or in polling mode returns an empty meta. Mode "force_fetch" lists the
-        whole partition and consumes nothing; "insert" makes `batch_size` empty samples to put into.
+        With too few, it waits, or in polling mode returns an empty meta. Mode "force_fetch" lists
+        the whole partition and consumes nothing; "insert" makes `batch_size` empty samples to put
+        into.
         """
         if mode == "fetch":
             attempt, what = self._request(
@@ -167,7 +169,8 @@ class TransferQueueClient:
         partition_id: str | None = None,
         data_parser: kv.Parser = None,
     ) -> BatchMeta:
-        """Add fields to the samples of `metadata`, or without it put new samples under made-up keys."""
+        """Add fields to the samples of `metadata`, or without it put new samples under
+        made-up"""
         if metadata is None:
             if partition_id is None:
                 raise InvalidInputError("partition_id must be provided if metadata is not given")
@@ -274,12 +277,14 @@ class TransferQueueClient:
         ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]
         if not ids or not all(isinstance(id, int | np.integer) for id in ids):
             raise InvalidTypeError(
-                f"global_indexes must be an int or a non-empty list of them, not {brief(global_indexes)}"
+                "global_indexes must be an int or a non-empty list of them, not "
+                f"{brief(global_indexes)}"
             )
         return list(self._handle.read(_existing, partition_id, list(map(int, ids))).keys)
 
     def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> Status:
-        """The partition's indexes, and for each a 1 for each field that it has. None if a field is unknown."""
+        """The partition's indexes, and for each a 1 for each field that it has. None if a
+        field is"""
         fields = names.check_names(data_fields or (), "field name")
 
         def query(db: Database) -> Status:
@@ -431,4 +436,9 @@ def _plan(db: Database, meta: BatchMeta) -> kv.Plan:
                 samples[at] = sample
         rows = Rows(*zip(*samples, strict=True))
     described = queries.partition(db, first)
-    return kv.Plan(rows.keys, bulk.Extents(rows.layouts, joined(rows.extents)), first, described.shapes if described else "[]")
+    return kv.Plan(
+        rows.keys,
+        bulk.Extents(rows.layouts, joined(rows.extents)),
+        first,
+        described.shapes if described else "[]",
+    )

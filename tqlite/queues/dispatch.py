@@ -91,7 +91,8 @@ class Request:
         )
 
     def _built_in(self) -> _Decision | None:
-        """These take the oldest samples that will do, so they are shown only as many as they need."""
+        """These take the oldest samples that will do, so they are shown only as many as
+        they need."""
         limit, own = self.batch_size * getattr(self.sampler, "dp_size", 1), _name(self._rank)
         while True:
             offer = self.handle.read(self._offer, limit)

@@ -112,8 +112,8 @@ class RankAwareSampler(RememberingSampler):
         rank, batch = super().rank_and_batch(config)
         if rank is None or batch is None or rank < 0:
             raise InvalidInputError(
-                "RankAwareSampler needs a sampling_config with a batch_index, and a dp_rank greater "
-                f"than or equal to 0, not {rank}"
+                "RankAwareSampler needs a sampling_config with a batch_index, and a dp_rank "
+                f"greater than or equal to 0, not {rank}"
             )
         return rank, batch
 
@@ -124,7 +124,8 @@ class RankAwareSampler(RememberingSampler):
 
 
 class GRPOGroupNSampler(RememberingSampler):
-    """Whole groups only: runs of `n_samples_per_prompt` consecutive indexes, as one put gives them."""
+    """Whole groups only: runs of `n_samples_per_prompt` consecutive indexes, as one put
+    gives them."""
 
     def __init__(self, n_samples_per_prompt: int = 1) -> None:
         super().__init__()
@@ -158,7 +159,8 @@ class GRPOGroupNSampler(RememberingSampler):
 
 
 class SeqlenBalancedSampler(GRPOGroupNSampler):
-    """Whole groups, dealt to `dp_size` ranks so that their sums of the tag `total_lengths` are close."""
+    """Whole groups, dealt to `dp_size` ranks so that their sums of the tag `total_lengths`
+    are"""
 
     def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1) -> None:
         super().__init__(n_samples_per_prompt)
@@ -195,7 +197,8 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
 
 
 def _balanced(weights: list[float], count: int) -> list[list[int]]:
-    """Equal shares with close sums, by differencing: the most uneven rounds are laid against each other."""
+    """Equal shares with close sums, by differencing: the most uneven rounds are laid
+    against each"""
     order = sorted(range(len(weights)), key=weights.__getitem__)
     rounds = [
         [(weights[at], [at]) for at in order[start : start + count]]

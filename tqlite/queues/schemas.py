@@ -81,7 +81,8 @@ def concatenated(parts: Sequence[tuple[Schema, int]], *, validate: bool) -> Sche
         for name, described in schema.items():
             if described.get("dtype") != first[name].get("dtype"):
                 raise InvalidInputError(
-                    f"field {name!r} has a dtype mismatch: {first[name].get('dtype')} and {described.get('dtype')}"
+                    f"field {name!r} has a dtype mismatch: {first[name].get('dtype')} and "
+                    f"{described.get('dtype')}"
                 )
     for name, described in first.items():
         each = [(schema.get(name, {}), count) for schema, count in parts]

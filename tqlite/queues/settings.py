@@ -1,4 +1,5 @@
-"""`controller.polling_mode` and `controller.sampler`, kept in the store for the processes that attach."""
+"""`controller.polling_mode` and `controller.sampler`, kept in the store for the processes
+that"""
 
 import base64
 import functools
@@ -58,14 +59,16 @@ def from_conf(conf: Mapping[str, Any] | None) -> dict[str, Any]:
         )
         if not isinstance(sampler, BaseSampler):
             raise InvalidInputError(
-                f"could not find sampler {brief(wanted['sampler'])}; give a BaseSampler, its class, or one of {listed(list(BUILT_IN))}"
+                f"could not find sampler {brief(wanted['sampler'])}; give a BaseSampler, its "
+                f"class, or one of {listed(list(BUILT_IN))}"
             )
         wanted["sampler"] = sampler
     return wanted
 
 
 def apply(handle: Handle, wanted: dict[str, Any], *, reset: bool) -> None:
-    """Store the settings. A program that starts (`reset`) does not inherit those of the last one."""
+    """Store the settings. A program that starts (`reset`) does not inherit those of the
+    last one."""
     if handle.options.readonly:
         return
     stored = handle.read(_stored)

@@ -65,7 +65,8 @@ def _cut(value: Any, parts: list[slice]) -> list[Any]:
 
 
 class StreamingDataset(data.IterableDataset[Batch]):
-    """Yields (data, meta) micro-batches. It reads the store that `init` opened, whatever `config` is.
+    """Yields (data, meta) micro-batches. It reads the store that `init` opened, whatever `config`
+    is.
 
     It waits for more for ever, or with `should_check_consumption_status` until the task has had
     every sample. Batches stay in `buffer` for `reset` to replay, until `step`.
@@ -118,7 +119,8 @@ class StreamingDataset(data.IterableDataset[Batch]):
 
     def _fetch(self, client: TransferQueueClient) -> list[Batch] | None:
         """One batch; none at the end; or None to wait."""
-        # Asked first, and acted on last: a rank's batch may be waiting though another process consumed it.
+        # Asked first, and acted on last: a rank's batch may be waiting though another process
+        # consumed it.
         done = self.should_check_consumption_status and client.check_consumption_status(
             self.task_name, self.partition_id
         )

@@ -141,7 +141,9 @@ class Table:
         self.size = len(layouts)
         self.groups: list[tuple[Layout, Ints | None, Ints]] = []
         if not layouts or layouts.count(layouts[0]) == self.size:
-            self.groups += [(layout, None, layout.unpack(packed, self.size)) for layout in layouts[:1]]
+            self.groups += [
+                (layout, None, layout.unpack(packed, self.size)) for layout in layouts[:1]
+            ]
             return
         numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
         kinds = np.fromiter(map(numbers.__getitem__, layouts), np.int64, self.size)
@@ -150,7 +152,9 @@ class Table:
         if 8 * ends[-1] != len(packed):
             raise DamagedError(_MISFIT)
         words, starts = np.frombuffer(packed, "<i8"), ends - widths
-        for layout, rows in zip(numbers, np.split(order, np.bincount(kinds).cumsum()[:-1]), strict=True):
+        for layout, rows in zip(
+            numbers, np.split(order, np.bincount(kinds).cumsum()[:-1]), strict=True
+        ):
             self.groups.append((layout, rows, words[starts[rows, None] + np.arange(layout.width)]))
 
     def common_paths(self) -> list[Path]:

@@ -1,7 +1,8 @@
 """Objects to bytes and back, in a form that needs no trust to read.
 
 The first byte gives the form: `s` is UTF-8 text, `j` is JSON, and `x` is the 8-byte length of a
-JSON text, that text, and binary data. In the last, {"$": kind, "v": [...]} stands for what JSON lacks.
+JSON text, that text, and binary data. In the last, {"$": kind, "v": [...]} stands for what JSON
+lacks.
 """
 
 import json

@@ -24,8 +24,8 @@ _RENAMED = {
 
 def _lacking(name: str) -> str:
     return (
-        f"{name} is not supported by tqlite, which stands in for transfer_queue under `tqlite run`; "
-        "docs/transferqueue.md lists what is"
+        f"{name} is not supported by tqlite, which stands in for transfer_queue under `tqlite "
+        "run`; docs/transferqueue.md lists what is"
     )
 
 
@@ -40,7 +40,8 @@ def __getattr__(name: str) -> Any:
 
 
 class _Unsupported:
-    """Python tries every name that a `from` import misses as a submodule, and so gets our message."""
+    """Python tries every name that a `from` import misses as a submodule, and so gets our
+    message."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
