@@ -36,7 +36,8 @@ def run(path):
                 "text": [f"answer {step}.{n}\nsecond line" for n in range(4)],
             }
             store.kv_batch_put(keys, "train", fields, [{"step": step, "n": n} for n in range(4)])
-            store.kv_clear(keys if step < 2 else [], "train")
+            if step < 2:
+                store.kv_clear(keys, "train")
     return path
 
 

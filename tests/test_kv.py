@@ -231,6 +231,8 @@ def test_list_is_in_first_put_order_and_an_emptied_partition_stays(store):
     assert store.kv_list("unknown") == {}
     store.kv_clear(["a", "a", "b", "c", "unknown"], "p")
     store.kv_clear("a", "unknown")
+    with pytest.raises(ValueError, match="empty"):
+        store.kv_clear([], "p")
     assert store.kv_list() == {"p": {}}
     store.clear_partition("p")
     assert store.kv_list() == {}

@@ -58,7 +58,7 @@ def test_a_name_that_we_lack_says_so(path):
 def test_signals_and_the_exit_status_are_passed_on(path):
     code = (
         "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(7)); print(flush=True); "
-        "time.sleep(99)"
+        "[time.sleep(0.01) for _ in range(9999)]"
     )
     with subprocess.Popen(
         [*TQLITE, "run", path, "--", sys.executable, "-c", code], stdout=subprocess.PIPE

@@ -53,10 +53,6 @@ def prepare(
             from tqlite.columns.parser import parse
 
             columns = parse(columns, count, parser)
-        if not columns and given_tags is None:
-            raise InvalidInputError(
-                "a put needs at least one of fields and tags, and fields is empty"
-            )
         put.blocks = encode.blocks(columns, allow_pickle=handle.options.allow_pickle)
     return put
 
@@ -102,9 +98,7 @@ def _plan(db: Database, partition: str, keys: list[str]) -> Plan:
 def get(
     handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad_value: Any
 ) -> "TensorDict":
-    partition, keys = names.check_name(partition, "partition"), names.check_names(keys, "key")
-    if not keys:
-        raise InvalidInputError("a get needs at least one key, and the list is empty")
+    partition, keys = names.check_name(partition, "partition"), names.check_keys(keys)
     asked = None if select is None else names.field_paths(select)
     return read(handle, lambda: handle.read(_plan, partition, keys), asked, layout, pad_value)
 

@@ -232,7 +232,7 @@ class Store:
 
     def kv_clear(self, keys: Keys, partition_id: str) -> None:
         """Remove samples. Unknown and repeated keys are fine."""
-        distinct = list(dict.fromkeys(names.check_names(keys, "key")))
+        distinct = list(dict.fromkeys(names.check_keys(keys)))
         self._handle.clear(names.check_name(partition_id, "partition"), queries.by_keys, distinct)
 
     async_kv_batch_get = asynchronous.twin(kv_batch_get)

@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import subprocess
+import time
 import types
 from typing import NamedTuple
 
@@ -147,7 +148,9 @@ def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
         raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
     for pending in early:
         child.send_signal(pending)
-    status = child.wait()
+    # Not `wait`: Python runs no handler while that blocks, if another thread took the signal.
+    while (status := child.poll()) is None:
+        time.sleep(0.02)
     return status if status >= 0 else 128 - status
 
 

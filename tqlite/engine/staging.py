@@ -43,9 +43,7 @@ class Put:
     @classmethod
     def checked(cls, keys: Any, partition: Any, given_tags: Any = None) -> "Put":
         partition = names.check_name(partition, "partition")
-        keys = names.check_names(keys, "key")
-        if not keys:
-            raise InvalidInputError("a put needs at least one key, and the list is empty")
+        keys = names.check_keys(keys)
         names.check_distinct(keys, "key")
         if given_tags is None:
             return cls(partition, keys, [{} for _ in keys], [tags.EMPTY] * len(keys))

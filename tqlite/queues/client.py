@@ -259,10 +259,8 @@ class TransferQueueClient:
         """The meta of keys. It is empty if none of them exists, and an error if only some do."""
         partition, keys = (
             names.check_name(partition_id, "partition"),
-            names.check_names(keys, "key"),
+            names.check_keys(keys),
         )
-        if not keys:
-            raise InvalidInputError("keys is an empty list")
         rows = self._handle.read(_rows_by_keys, partition, keys)
         if len(rows.keys) < len(keys) and create:
             rows = self._handle.put(Put.checked(keys, partition)).rows

@@ -39,6 +39,12 @@ def check_names(names: Any, what: str) -> list[str]:
     return [check_name(name, what) for name in given]
 
 
+def check_keys(keys: Any) -> list[str]:
+    if not (checked := check_names(keys, "key")):
+        raise InvalidInputError("at least one key is needed, and the list of keys is empty")
+    return checked
+
+
 def check_distinct(names: list[str], what: str) -> None:
     if len(set(names)) != len(names):
         repeated = [name for name, count in Counter(names).items() if count > 1]
