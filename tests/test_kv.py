@@ -4,15 +4,17 @@ import asyncio
 import io
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from support import column, descriptors, jagged, memory, python, rows, same
+from support import column, descriptors, in_child, jagged, memory, python, rows, same
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
 import tqlite
 from tqlite import KVBatchMeta
+from tqlite.catalog import bulk
 
 
 def test_kv_put_takes_one_sample_and_any_other_value_is_one_object(store):
@@ -388,3 +390,43 @@ def test_importing_and_listing_load_no_torch(path):
         "print(s.kv_list(), 'torch' in sys.modules)"
     )
     assert python(code, path).strip() == "{'p': {'a': {}}} False"
+
+
+def test_a_handle_never_touches_the_store_that_replaced_its_own(path):
+    old = tqlite.open(path)
+    old.kv_batch_put(["a", "b"], "p", {"x": torch.ones(2, 10)})
+    dataset = old.dataset("p")
+    old.kv_clear("a", "p")
+    shutil.rmtree(path)
+    with tqlite.open(path) as new:
+        new.kv_put("a", "p", {"x": torch.zeros(999)})
+        for use in (
+            lambda: old.kv_batch_get("b", "p"),
+            lambda: old.kv_clear("b", "p"),
+            old.compact,
+            dataset.__iter__,
+        ):
+            with pytest.raises(FileNotFoundError, match="replaced"):
+                use()
+        with pytest.raises(FileNotFoundError, match="replaced"):
+            old.kv_put("c", "p", {"x": 1})
+        old.close()
+        new.kv_put("b", "p", {"x": torch.zeros(999)})
+        assert in_child(lambda: new.kv_batch_get(["a", "b"], "p", layout="dense")["x"].shape) == (
+            2,
+            999,
+        )
+        assert new.verify() == []
+
+
+def test_a_column_that_a_get_returned_can_be_put_as_one_object(store):
+    store.kv_batch_put(["a", "b"], "p", {"text": ["x", "y"]})
+    store.kv_put("all", "p", {"text": store.kv_batch_get(["a", "b"], "p")["text"]})
+    assert same(column(store, "all", "p", "text"), [["x", "y"]])
+
+
+def test_old_sqlite_joins_columns_as_hex(store, monkeypatch):
+    monkeypatch.setattr(bulk, "JOINS_BYTES", False)
+    store.kv_batch_put(["", "a\0é"], "p", {"x": [torch.zeros(2), "text"]})
+    assert same(column(store, list(store.kv_list()["p"]), "p", "x"), [torch.zeros(2), "text"])
+    assert [sample["_key"] for sample in store.dataset("p", with_keys=True)] == ["", "a\0é"]

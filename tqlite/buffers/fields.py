@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import MemoryMappedTensor, TensorDict
+from torch import Tensor
 
 from tqlite.buffers import schema
 from tqlite.columns import shortcuts, tensors
@@ -26,8 +27,11 @@ from tqlite.errors import (
     listed,
 )
 from tqlite.values.names import Path, nest, shown
+from tqlite.values.numbers import NUMERIC
 
 _THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
+
+_Copies = list[tuple[NDArray[Any], NDArray[Any]]]  # Targets and sources.
 
 
 class Slot(NamedTuple):
@@ -54,7 +58,8 @@ class Fields:
         self.handle, self.partition, self.record = handle, partition, record
         self.slots: dict[Path, Slot] = {}
         self.watcher: Any = None  # A weak reference to the TensorDict over these fields.
-        self._by_name: dict[Any, Slot] = {}
+        self._by_name: dict[Any, tuple[Any, ...]] = {}
+        self._readonly = handle.options.readonly
         self._counter: Any = buffer_files.counter(handle.path, record)
         self._seen: int | None = None
         self._ones = np.broadcast_to(np.True_, record.batch_size)
@@ -79,8 +84,15 @@ class Fields:
             if field.path not in slots:
                 slots[field.path] = self._mapped(record, index)
         self.slots = dict(sorted(slots.items()))
-        self._by_name = {shown(path): slot for path, slot in self.slots.items()}
-        self._flat = all(len(path) == 1 for path in slots)
+        self._by_name = {
+            shown(path): (
+                array,
+                array.dtype if field.dtype in NUMERIC else None,
+                array.shape[1:],
+                field.shape,
+            )
+            for path, (field, _, array, _) in self.slots.items()
+        }
         self.record, self._seen = record, seen
         self._tell_watcher()
         return record
@@ -134,28 +146,40 @@ class Fields:
 
     def write(self, index: Any, values: Any) -> None:
         """Write to the rows at a NumPy index. Nothing is written unless every field fits."""
-        if self.handle.options.readonly:
+        if self._readonly:
             _ = self.handle.writer
-        self.check()
-        if type(values) is not dict and not schema.is_tree(values):
-            raise InvalidTypeError(f"rows must be a TensorDict or a dict, not {brief(values)}")
-        batch, ready = self._ones[index].shape, []
-        for name, value in values.items():  # The usual case: tensors that fit as they are.
-            slot = self._by_name.get(name)
-            if slot is None or type(value) is not torch.Tensor or value.dtype is not slot.dtype:
-                break
-            array = tensors.as_array(value)
-            if array.shape != batch + slot.field.shape:
-                break
-            ready.append((slot.array, array))
+        if self._counter[0] != self._seen:
+            self.refresh()
+        if type(values) is TensorDict or type(values) is dict:
+            ready = self._as_they_are(
+                shortcuts.entries(values), None if type(index) is int else self._ones[index].shape
+            )
+        elif schema.is_tree(values):
+            ready = None
         else:
-            values = None
-        for target, array in ready if values is None else self._converted(values, batch):
+            raise InvalidTypeError(f"rows must be a TensorDict or a dict, not {brief(values)}")
+        for target, array in ready or self._converted(values, self._ones[index].shape):
             target[index] = array
 
-    def _converted(
-        self, values: Any, batch: tuple[int, ...]
-    ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    def _as_they_are(self, values: dict[Any, Any], batch: tuple[int, ...] | None) -> _Copies | None:
+        """The usual case: plain tensors that fit. With no `batch`, they are one sample each."""
+        ready, targets = [], self._by_name
+        try:
+            for name, value in values.items():
+                target, dtype, of_sample, of_element = targets[name]
+                array = value.numpy() if type(value) is Tensor else None
+                if (
+                    array is None
+                    or array.dtype is not dtype
+                    or array.shape != (of_sample if batch is None else batch + of_element)
+                ):
+                    return None
+                ready.append((target, array))
+        except (KeyError, TypeError, RuntimeError):
+            return None
+        return ready
+
+    def _converted(self, values: Any, batch: tuple[int, ...]) -> _Copies:
         given = dict(schema.leaves(values))
         # A TensorDict says how many of its dimensions are rows; a dict has those of the index.
         own = tuple(getattr(values, "batch_size", batch)) if not isinstance(values, dict) else batch

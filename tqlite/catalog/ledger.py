@@ -23,6 +23,7 @@ class Ledger:
         self._ids = ID_MASK, 0
         self.layouts: dict[tuple[int, bool, Layout], list[int]] = {}  # Samples, stored, raw.
         self.live: dict[int, int] = {}
+        self.emptied = False  # Whether `write` left a segment with nothing live.
         self._ends: dict[int, tuple[int, int]] = {}
 
     def count(
@@ -107,6 +108,9 @@ class Ledger:
         for segment, change in self.live.items():
             if change and segment not in self._ends:
                 db.execute("UPDATE segments SET live = live + ? WHERE id = ?", (change, segment))
+            if change < 0 and not self.emptied:
+                sql = "SELECT 1 FROM segments WHERE id = ? AND live = 0"
+                self.emptied = bool(db.execute(sql, (segment,)).fetchall())
 
 
 _LAYOUT = "part = ? AND cleared = ? AND id = ?"

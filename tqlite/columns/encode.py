@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, is_tensor_collection
+from tensordict.utils import LinkedList
 
 from tqlite.columns import shortcuts, tensors
 from tqlite.disk.segments import slices
@@ -19,6 +20,7 @@ from tqlite.values.names import Path, check_name, shown
 from tqlite.values.objects import Encoder
 
 MAX_NESTING = 32
+_FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
 
 Columns = dict[str, Any]
 
@@ -91,6 +93,8 @@ def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
 
 
 def _column(value: Any, count: int, path: Path) -> Any:
+    if type(value) is torch.Tensor and not value.is_nested and value.shape[:1] == (count,):
+        return value
     if isinstance(value, np.ndarray) and value.ndim:
         tensor = tensors.from_numpy(value)
         plain = value.ndim == 1 and value.dtype.kind in "OUST"
@@ -129,14 +133,21 @@ def _column(value: Any, count: int, path: Path) -> Any:
 
 def blocks(columns: Columns, *, allow_pickle: bool) -> Iterator[Block]:
     """Converted one at a time, so that a put never holds a second copy of its batch."""
-    return _blocks(columns, (), Encoder(allow_pickle=allow_pickle, other=tensors.raw))
+    return _blocks(columns, (), Encoder(allow_pickle=allow_pickle, other=_inside_object))
+
+
+def _inside_object(value: Any) -> Any:
+    """A `LinkedList` is what indexing a TensorDict gives for a column of objects."""
+    return list(value) if type(value) is LinkedList else tensors.raw(value)
 
 
 def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
     for name, column in columns.items():
         path = (*under, name)
         try:
-            if type(column) is Single:
+            if type(column) is torch.Tensor and column.numel() <= _FEW_ELEMENTS:
+                yield _dense_block(path, column, range(column.shape[0]), 1)
+            elif type(column) is Single:
                 yield _dense_block(path, column.tensor, range(1), 0)
             elif type(column) is dict:
                 yield from _blocks(column, path, encoder)

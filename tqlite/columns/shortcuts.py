@@ -84,6 +84,11 @@ def hold_mapped(view: TensorDict, entries: dict[tuple[str, ...], torch.Tensor]) 
         node._erase_cache()
 
 
+def entries(values: Any) -> dict[Any, Any]:
+    """Of a dict, or of a plain TensorDict."""
+    return values if type(values) is dict else values._tensordict
+
+
 def tensordict(columns: dict[str, Any], batch_size: torch.Size) -> TensorDict:
     """Nested dicts become nested TensorDicts."""
     return TensorDict._new_unsafe(columns, batch_size)  # type: ignore[no-any-return,attr-defined]

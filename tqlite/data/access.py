@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from tqlite.disk import arena
-from tqlite.disk.locks import Pin
+from tqlite.disk.locks import Pin, check_identity, identity_of
 from tqlite.disk.segments import Mapped, Reader
 from tqlite.errors import DamagedError
 
@@ -20,6 +20,7 @@ class Access:
         self.reader = Reader(directory, local=local)
         self.direct = local and not verify and len(segments) <= MAX_MAPPED
         self.mapped: Mapped = {}
+        self._identity = identity_of(directory)
         self._pin: Pin | None = Pin(directory, segments)
         self._pid = os.getpid()
         weakref.finalize(self, arena.release)
@@ -30,6 +31,7 @@ class Access:
 
     def hold(self) -> None:
         """Pin the segments in this process too, if it is a worker."""
+        check_identity(self.directory, self._identity)
         if self._pid != os.getpid():
             self._pin, self._pid = Pin(self.directory, self.segments), os.getpid()
 

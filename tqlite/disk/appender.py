@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tqlite.disk import files, threads
-from tqlite.disk.locks import Locks
+from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.segments import segment_path
 
 _LARGEST_SEGMENT = 64 << 20
@@ -56,9 +56,8 @@ class Segment:
     def trim(self) -> None:
         """Give back the padding and what failed puts left at the end, which no reader can
         have been"""
-        with contextlib.suppress(OSError):
-            if os.path.getsize(self._path) > self.used:
-                os.truncate(self._path, self.used)
+        if os.path.getsize(self._path) > self.used:
+            os.truncate(self._path, self.used)
 
 
 Lease = dict[Segment, int]  # The segments that hold one put, and where it ends in each.
@@ -140,5 +139,7 @@ class Appender:
 
     def _unlock_if_done(self, segment: Segment) -> None:
         if segment is not self.current and not segment.leases:
-            segment.trim()
+            with contextlib.suppress(OSError):
+                check_identity(self._directory, self._locks.identity)
+                segment.trim()
             self._locks.stop_appending(segment.number)

@@ -12,6 +12,8 @@ import time
 import weakref
 from collections.abc import Iterable
 
+from tqlite.errors import StoreNotFoundError
+
 MARKER = "tqlite.store"
 
 _SPAN = 1 << 32
@@ -19,6 +21,24 @@ _APPENDING, _PINNED, _ATTACHED = _SPAN, 2 * _SPAN, 3 * _SPAN
 
 _open: dict[tuple[int, int], "Locks"] = {}
 _guard = threading.RLock()  # Reentrant: the collector can release a pin at any point.
+
+
+def identity_of(directory: str) -> tuple[int, int]:
+    """No other store gets it while this process holds the marker open."""
+    status = os.stat(f"{directory}/{MARKER}")
+    return status.st_dev, status.st_ino
+
+
+def check_identity(directory: str, identity: tuple[int, int]) -> None:
+    """Files are reached by path, and those of another store must never be read or removed."""
+    try:
+        if identity_of(directory) == identity:
+            return
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    raise StoreNotFoundError(
+        f"the store at {directory!r} was deleted, moved or replaced while open"
+    )
 
 
 def _take(fd: int, mode: int, start: int, length: int = 1) -> None:
@@ -75,7 +95,8 @@ class Mutex:
 class Locks:
     """This process's locks on one store."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, identity: tuple[int, int]) -> None:
+        self.identity = identity
         try:
             self._fd, self.writable = os.open(path, os.O_RDWR), True
         except OSError as error:
@@ -98,11 +119,10 @@ class Locks:
     def of(cls, directory: str, user: object) -> "Locks":
         """The store's locks, open for as long as `user` lives or until it leaves."""
         path = os.path.join(directory, MARKER)
-        status = os.stat(path)
+        identity = identity_of(directory)
         with _guard:
-            identity = (status.st_dev, status.st_ino)
             if identity not in _open:
-                _open[identity] = cls(path)
+                _open[identity] = cls(path, identity)
             _open[identity]._users.add(user)
             _close_unused()
             return _open[identity]

@@ -72,15 +72,16 @@ class Reader:
         verify: bool = False,
         checksums: bool = False,
         mapped: Mapped | None = None,
+        patient: bool = True,
     ) -> Data:
         """The raw bytes of the values, back to back in a new array.
 
         `verify` reads with `pread` and checks checksums, as every read of a shared disk does.
         `checksums` checks them on a mapped read. Reads that pass one `mapped` measure each file
-        once.
+        once. A `patient` read of a shared disk waits a moment for bytes that seem to be missing.
         """
         if verify or not self.local:
-            return self._read_checked(extents, itemsize)
+            return self._read_checked(extents, itemsize, patient)
         mapped = {} if mapped is None else mapped
         if len(extents) <= _FEW:
             stored, plain = self._copy_few(extents.tolist(), itemsize, mapped)
@@ -147,15 +148,18 @@ class Reader:
         mapped[segment] = mapping, size
         return mapping, size
 
-    def _read_checked(self, extents: Ints, itemsize: int) -> Data:
-        for pause in () if self.local else _REMOTE_PAUSES:
+    def _read_checked(self, extents: Ints, itemsize: int, patient: bool) -> Data:
+        for pause in _REMOTE_PAUSES if patient and not self.local else ():
             try:
                 return _restore(self.read_stored(extents), extents, itemsize)
             except SegmentMissingError:
                 raise
             except DamagedError:
-                self._descriptors.clear()  # NFS shows another host's writes only after reopening.
                 time.sleep(pause)
+                for segment in set((extents[:, HEAD] >> 32).tolist()):
+                    self.forget([segment])
+                    with contextlib.suppress(OSError):  # NFS shows others' appends after an open.
+                        Descriptor(segment_path(self.directory, segment))
         return _restore(self.read_stored(extents), extents, itemsize)
 
     def read_stored(self, extents: Ints) -> Data:

@@ -117,7 +117,7 @@ class Compactor:
         reader, source = self._core.reader, extents[chosen]
         try:
             if self._compress:
-                raw = reader.read(source, itemsize, verify=True)
+                raw = reader.read(source, itemsize, verify=True, patient=False)
                 buffers = compression.deflate(split(raw, raw_sizes(source, itemsize).tolist()))
                 sizes = np.array(list(map(len, buffers)))
             else:  # A checksum moves with its value, so a flipped bit is still found afterwards.

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,11 +11,17 @@ from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Catalog, Database
 from tqlite.disk import reserve
 from tqlite.disk.appender import Appender
-from tqlite.disk.locks import Locks
+from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.segments import Reader
 from tqlite.engine import directory, recovery
 from tqlite.engine.hosts import Host
-from tqlite.errors import ClosedError, DiskError, ReadOnlyError, WriterConflictError
+from tqlite.errors import (
+    ClosedError,
+    DiskError,
+    ReadOnlyError,
+    StoreNotFoundError,
+    WriterConflictError,
+)
 
 T = TypeVar("T")
 log = logging.getLogger("tqlite")
@@ -39,6 +44,7 @@ class Core:
         self.host.writing = None
         self.appender = self.new_appender()
         self.freed = 0  # Bytes that this process has made dead since it last tidied up.
+        self.emptied = False  # Whether that left a segment with nothing live.
         self.segments_made = 0
 
     def new_appender(self) -> Appender:
@@ -64,6 +70,11 @@ class Core:
         self.segments_made += count
         return numbers
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError(f"the store at {self.path!r} is closed")
+        check_identity(self.path, self.locks.identity)
+
     def check_for_reading(self) -> None:
         self.state = self.read(queries.state)
         if self.state.unsynced_since is not None and not self.locks.writer_alive():
@@ -74,8 +85,7 @@ class Core:
         """Run `query(db, *args)` on one consistent state of the catalog."""
         source = None
         while True:
-            if self.closed:
-                raise ClosedError(f"the store at {self.path!r} is closed")
+            self.check_open()
             try:
                 source = self.host.source()
                 return self.catalog.read(source, query, *args)
@@ -91,8 +101,7 @@ class Core:
         if not self.locks.writable:
             raise ReadOnlyError(f"cannot write to {self.path!r}; open the store with readonly=True")
         with self.locks.commit:
-            if self.closed:
-                raise ClosedError(f"the store at {self.path!r} is closed")
+            self.check_open()
             if not self.host.writing:
                 self._attach()
 
@@ -112,6 +121,9 @@ class Core:
                     with contextlib.suppress(DiskError):  # A full disk still opens.
                         self._commit(lambda _: None, True)
             if alone:
+                with contextlib.suppress(DiskError):
+                    # A writer that was killed may not have synced its last commit.
+                    self.checkpoint()
                 self.publish()
         except BaseException:
             self.host.detach(published=False)
@@ -133,9 +145,10 @@ class Core:
             return self._commit(change, durable)
 
     def _commit(self, change: Callable[[Changes], T], durable: bool, *, settle: bool = True) -> T:
+        self.check_open()
         source = self.host.writing
         if source is None:
-            raise (ClosedError if self.closed else WriterConflictError)(
+            raise WriterConflictError(
                 f"this process no longer writes to the store at {self.path!r}"
             )
         durable = durable or self.host.shared  # The next host can only start from what is synced.
@@ -156,6 +169,7 @@ class Core:
         crashpoints.reached("commit:after")
         self.state = changes.state
         self.freed += changes.ledger.freed
+        self.emptied |= changes.ledger.emptied
         return result
 
     def _making_room(self, attempt: Callable[[], T]) -> T:
@@ -169,6 +183,7 @@ class Core:
 
     def checkpoint(self, *, vacuum: bool = False) -> None:
         """Needs the commit lock."""
+        self.check_open()
         if self.host.writing:
             self.catalog.checkpoint(self.host.writing, vacuum=vacuum)
 
@@ -186,9 +201,10 @@ class Core:
     def close(self) -> None:
         published = False
         try:
-            if self.host.writing and os.path.isdir(self.path):
-                self.flush()
-                published = True
+            if self.host.writing:
+                with contextlib.suppress(StoreNotFoundError):  # Nothing is left to save.
+                    self.flush()
+                    published = True
         finally:
             with contextlib.ExitStack() as last:
                 last.callback(self.locks.leave, self)

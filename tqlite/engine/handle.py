@@ -22,6 +22,7 @@ from tqlite.errors import (
     InvalidInputError,
     InvalidTypeError,
     ReadOnlyError,
+    StoreNotFoundError,
     brief,
 )
 from tqlite.values import names
@@ -123,7 +124,8 @@ class Handle:
         if self._engine is not None:
             try:
                 if self._engine.handles > 1 and not self.closed and self.core.host.writing:
-                    self.flush()
+                    with contextlib.suppress(StoreNotFoundError):
+                        self.flush()
             finally:
                 self._release()
 

@@ -36,7 +36,7 @@ class ValueReader:
                 raise type(cause)(self.located(column, row, cause)) from None
             raise type(error)(f"field {shown(column.field.path)!r}: {error}") from None
 
-    def _bytes(self, column: Column) -> Data:
+    def _bytes(self, column: Column, *, patient: bool = True) -> Data:
         field = column.field
         return self._reader.read(
             column.extents,
@@ -45,6 +45,7 @@ class ValueReader:
             checksums=field.dtype
             == OBJECT,  # Cheap beside decoding, and keeps damage from the decoder.
             mapped=self._mapped,
+            patient=patient,
         )
 
     def failures(
@@ -57,7 +58,12 @@ class ValueReader:
             start, stop = spans.pop()
             part = column._replace(extents=column.extents[start:stop])
             try:
-                make(part, self._bytes(part))
+                make(
+                    part,
+                    self._bytes(
+                        part, patient=stop - start == len(column.extents) and not first_only
+                    ),
+                )
             except (DamagedError, PickleNotAllowedError) as error:
                 if stop - start > 1:
                     spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 
-from tqlite.disk.locks import MARKER
+from tqlite.disk.locks import identity_of
 from tqlite.engine import directory
 from tqlite.engine.commits import Committer
 from tqlite.engine.core import Core
@@ -20,9 +20,8 @@ log = logging.getLogger("tqlite")
 
 
 class Engine:
-    def __init__(self, path: str, identity: tuple[int, int], *, create: bool) -> None:
+    def __init__(self, path: str, *, create: bool) -> None:
         self.core = Core(path, create=create)
-        self.identity = identity
         self.handles = 0
         self.start_threadless()
 
@@ -34,7 +33,7 @@ class Engine:
         self.upkeep.stop()
         try:
             self.core.appender.seal()
-            if self.core.host.writing and directory.is_store(self.core.path):
+            if self.core.host.writing:
                 self.upkeep.tidy()
                 self.upkeep.shrink_catalog()
         except OSError as error:
@@ -51,13 +50,11 @@ _exit_hook_pid = 0
 def acquire(path: str, *, create: bool) -> Engine:
     with _lock:
         directory.claim(path, create=create)
-        status = os.stat(os.path.join(path, MARKER))
-        identity = (status.st_dev, status.st_ino)
+        identity = identity_of(path)
         if identity not in _engines:
-            _engines[identity] = Engine(path, identity, create=create)
+            _engines[identity] = Engine(path, create=create)
         engine = _engines[identity]
-        if engine.core.path != path and not directory.is_store(engine.core.path):
-            raise OSError(f"the store at {path!r} was moved while this process has it open")
+        engine.core.check_open()  # It may have been moved under a handle that is still open.
         engine.handles += 1
         return engine
 
@@ -69,8 +66,8 @@ def release(engine: Engine) -> None:
 
 def _release(engine: Engine) -> None:
     engine.handles -= 1
-    if not engine.handles and _engines.get(engine.identity) is engine:
-        del _engines[engine.identity]
+    if not engine.handles and _engines.get(engine.core.locks.identity) is engine:
+        del _engines[engine.core.locks.identity]
         engine.close()
 
 

@@ -53,15 +53,18 @@ class Upkeep:
     def after_write(self) -> None:
         self.start()
         overdue = self._unfinished and time.monotonic() > self._next_try
-        if overdue or self._core.freed or self._core.segments_made != self._segments_seen:
+        core = self._core
+        changed = core.emptied or core.segments_made != self._segments_seen
+        if overdue or changed or core.freed > core.appender.limit // 16:
             self.tidy()
 
     def tidy(self) -> None:
         """The write before it is committed, so a failure here is not the caller's."""
         core, started = self._core, time.monotonic()
-        freed, core.freed = core.freed, 0
+        freed, core.freed, core.emptied = core.freed, 0, False
         grew, self._segments_seen = core.segments_made != self._segments_seen, core.segments_made
         try:
+            core.check_open()
             if grew:
                 reserve.keep(core.path)
             self._unfinished = reclaim(core)
@@ -83,7 +86,11 @@ class Upkeep:
         count, size, live = core.read(queries.segment_totals)
         wasteful = size - live > live + limit
         crowded = count > _SMALL_SEGMENTS + 4 * size // limit
-        if not (wasteful or crowded) or not core.locks.compaction.acquire(wait=wasteful):
+        if not (wasteful or crowded):
+            return
+        if not core.locks.compaction.acquire(wait=False):  # Another is at it, maybe for minutes.
+            core.freed += freed
+            self._unfinished = True
             return
         try:
             sealed = [s for s in compaction.candidates(core) if not core.locks.pinned(s.id)]
@@ -112,6 +119,7 @@ class Upkeep:
         arena.release_if_idle()
         if not core.host.writing:
             return
+        core.check_open()
         if core.host.shared:
             core.host.beat()
             if (started := time.monotonic()) >= self._next_publication:
@@ -121,7 +129,7 @@ class Upkeep:
         if core.appender.current and time.monotonic() - core.appender.last_used > IDLE:
             core.appender.seal()
             self._unfinished = True
-        if self._unfinished:
+        if self._unfinished or core.freed:
             self.tidy()
             self.shrink_catalog()
 

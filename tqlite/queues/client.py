@@ -25,7 +25,7 @@ from tqlite.queues import dispatch, schemas, settings
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.store import Store
 from tqlite.values import names, tags
-from tqlite.values.layouts import Table, joined
+from tqlite.values.layouts import joined
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -188,9 +188,12 @@ class TransferQueueClient:
         columns = encode.batch_columns(data, metadata.size)
         if data_parser is not None:
             columns = parser.parse(columns, metadata.size, data_parser)
-        self._update(metadata, columns)
-        table = Table(*self._handle.read(_plan, metadata).extents)
-        metadata.field_schema.update(schemas.of_table(table, columns))
+        rows = self._update(metadata, columns)
+        metadata.field_schema |= (
+            schemas.of_table(rows.table(), columns)
+            if rows
+            else schemas.of_columns(columns, metadata.size)
+        )
         metadata.production_status[:] = 1
         return metadata
 
@@ -199,7 +202,8 @@ class TransferQueueClient:
         if metadata:
             self._update(metadata, {})
 
-    def _update(self, meta: BatchMeta, columns: encode.Columns) -> None:
+    def _update(self, meta: BatchMeta, columns: encode.Columns) -> Rows | None:
+        """Returns the rows as it left them, if they are of one partition."""
         puts = []
         for partition, positions in meta.positions_by_partition().items():
             ids = [meta.global_indexes[at] for at in positions]
@@ -215,9 +219,9 @@ class TransferQueueClient:
             )
             puts.append(put)
         if len(puts) == 1:
-            self._handle.put(puts[0])
-        else:
-            self._handle.put_stream(puts)
+            return self._handle.put(puts[0]).rows
+        self._handle.put_stream(puts)
+        return None
 
     def get_data(self, metadata: BatchMeta) -> TensorDict:
         """The meta's fields of its samples. An error if any was cleared."""

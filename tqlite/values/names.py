@@ -12,15 +12,16 @@ Path = tuple[str, ...]  # A field's name; longer than one for a leaf of a nested
 
 
 def check_name(name: Any, what: str) -> str:
+    if type(name) is str and name.isascii() and len(name) <= MAX_NAME_LENGTH:
+        return name
     if not isinstance(name, str):
         raise InvalidTypeError(f"a {what} must be a str, not {type(name).__name__} {brief(name)}")
     if len(name) > MAX_NAME_LENGTH:
         raise InvalidInputError(f"{what} {brief(name)} is over {MAX_NAME_LENGTH} characters long")
-    if not name.isascii():
-        try:
-            name.encode()
-        except UnicodeEncodeError:
-            raise InvalidInputError(f"{what} {brief(name)} holds a lone surrogate") from None
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise InvalidInputError(f"{what} {brief(name)} holds a lone surrogate") from None
     return str.__str__(name)
 
 

@@ -57,10 +57,10 @@ class Pickled:
 
 
 class Encoder:
-    """`other` turns a value of an unknown type into a `RawTensor`, or returns None."""
+    """`other` turns a value of an unknown type into a `RawTensor` or a list, or returns None."""
 
     def __init__(
-        self, *, allow_pickle: bool = False, other: Callable[[Any], RawTensor | None] | None = None
+        self, *, allow_pickle: bool = False, other: Callable[[Any], Any] | None = None
     ) -> None:
         self._allow_pickle, self._other = allow_pickle, other
 
@@ -135,7 +135,10 @@ class Encoder:
                 described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
                 shape = None if isinstance(value, np.generic) else array.shape
                 return self._marked("array", described, shape, self._blob(array.tobytes()))
-        raw = (self._other and self._other(value)) or _raw_image(value) or value
+        raw = self._other and self._other(value)
+        if type(raw) is list:
+            return self._node(raw, depth)
+        raw = raw or _raw_image(value) or value
         if type(raw) is RawTensor:
             return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._blob(raw.data))
         if type(raw) is RawImage:
