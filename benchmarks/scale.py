@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import random
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -29,6 +30,7 @@ def _filled(path: str, count: int) -> tuple[tqlite.Store, list[str]]:
 
 def _keys(folder: str) -> Iterator[Result]:
     stores = {OURS: _filled(f"{folder}/many", 10_000_000), FEW: _filled(f"{folder}/few", 100_000)}
+    os.sync()
     rng, asked = random.Random(0), []
 
     def choose(own: str, rows: int, scattered: bool) -> None:

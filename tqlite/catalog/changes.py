@@ -130,9 +130,10 @@ class Changes:
     def write(self, part: int, table: str, old: Rows, new: Rows) -> None:
         """Write `new`, of which `old` holds the rows that exist already."""
         ids = [layout.id for layout in new.layouts]
+        blobs = map(bytearray, new.extents)  # sqlite3 binds these faster than bytes.
         values = list(
             itertools.chain.from_iterable(
-                zip(new.numbers, new.keys, new.tags, ids, new.extents, strict=True)
+                zip(new.numbers, new.keys, new.tags, ids, blobs, strict=True)
             )
         )
         sql = (_UPSERT if old.keys else _INSERT).format(table)

@@ -188,10 +188,10 @@ class TransferQueueClient:
         columns = encode.batch_columns(data, metadata.size)
         if data_parser is not None:
             columns = parser.parse(columns, metadata.size, data_parser)
-        rows = self._update(metadata, columns)
+        updated = self._update(metadata, columns)
         metadata.field_schema |= (
-            schemas.of_table(rows.table(), columns)
-            if rows
+            schemas.of_table(updated.table(), columns)
+            if updated
             else schemas.of_columns(columns, metadata.size)
         )
         metadata.production_status[:] = 1
