@@ -121,9 +121,9 @@ def detokenizer(name: str | None) -> Detokenize:
     file = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
     try:
         tokenizer = loader.from_file(file) if os.path.exists(name) else loader.from_pretrained(name)
+        known = tokenizer.get_vocab_size()
     except Exception as error:  # The library raises bare Exceptions.
         raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
-    known = tokenizer.get_vocab_size()
 
     def text(path: Path, value: Any) -> str | None:
         whole_numbers = type(value) is list and all(

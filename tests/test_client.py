@@ -147,6 +147,13 @@ def test_batch_meta_methods():
         [5, 6, 7], ["p", "q", "p"], extra_info={"e": 1}, custom_meta=[{"n": n} for n in range(3)]
     )
     assert not meta.is_ready
+    other = meta.copy()
+    other.set_extra_info("a", 1)
+    other.update_extra_info({"b": 2})
+    other.clear_custom_meta()
+    assert (other.remove_extra_info("e"), other.get_all_extra_info()) == (1, {"a": 1, "b": 2})
+    other.clear_extra_info()
+    assert (other.has_extra_info("a"), other.custom_meta) == (False, [{}] * 3)
     meta.add_fields(
         TensorDict({"r": jagged(torch.ones(n) for n in (1, 2, 3)), "d": torch.ones(3, 4)}, [3])
     )

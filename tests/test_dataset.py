@@ -126,6 +126,8 @@ def test_views_are_stored_by_name(filled, path):
         }
         with pytest.raises(TypeError, match="function"):
             store.add_view("no", "p", where=len)
+        store.remove_view("val")
+        assert store.info()["views"] == {}
 
 
 def test_numbers_and_arrays_arrive_as_tensors_and_nested_fields_as_dicts(store):

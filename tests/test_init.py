@@ -83,3 +83,15 @@ def test_a_subprocess_attaches_by_a_bare_init(path):
     tq.init(path=path, sync=False)
     python("import tqlite as tq; tq.init(); tq.kv_put('a', 'p', tag={'n': 1})")
     assert tq.kv_list() == {"p": {"a": {"n": 1}}}
+
+
+def test_an_exit_handler_can_still_put(path):
+    code = """
+        import atexit, sys, tqlite as tq
+        atexit.register(lambda: tq.kv_put("last", "p", {"x": bytes(1 << 21)}))
+        tq.init(path=sys.argv[1])
+        tq.kv_put("first", "p", {"x": 1})
+    """
+    python(code, path)
+    with tq.open(path) as store:
+        assert (list(store.kv_list()["p"]), store.verify()) == (["first", "last"], [])

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support import jagged, rows, same, torchrun
+from support import jagged, python, rows, same, torchrun
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tqlite
@@ -94,6 +94,15 @@ def test_errors_are_raised_in_the_consumer_and_break_stops_the_threads(make):
         for thread in threading.enumerate()
         if thread.name in ("tqlite-loader", "tqlite-stats")
     ]
+
+
+def test_a_program_may_exit_in_the_middle_of_an_iteration(make, path):
+    code = """
+        import sys, tqlite
+        batches = iter(tqlite.Loader(tqlite.open(sys.argv[1]).dataset("p", batch_size=2)))
+        print(next(batches)["n"].tolist())
+    """
+    assert python(code, path) == "[0, 1]\n"
 
 
 def test_the_queue_is_bounded(make):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from support import Child, cli, column, fingerprint, in_child, mounted
 import tqlite
 
 
-@pytest.fixture(params=["closed", "killed", "killed unsynced", "no side files", "no index"])
+@pytest.fixture(
+    params=["closed", "killed", "killed unsynced", "no side files", "no index", "bare log"]
+)
 def written(request):
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
@@ -22,8 +25,11 @@ def written(request):
             store = tqlite.open(path, sync=request.param != "killed unsynced")
             for n in range(5):
                 store.kv_put(str(n), "p", {"x": torch.tensor(n)})
-            if request.param in ("closed", "no side files"):
+            header = Path(path, "catalog-0.db-wal").read_bytes()[:32]
+            if request.param in ("closed", "no side files", "bare log"):
                 store.close()
+            if request.param == "bare log":  # As a kill at the start of a commit leaves it.
+                Path(path, "catalog-0.db-wal").write_bytes(header)
             os.kill(os.getpid(), signal.SIGKILL)
 
         Child(write).process.join()

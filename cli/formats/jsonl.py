@@ -62,8 +62,9 @@ def _rows(path: str, progress: Callable[[int], object]) -> Iterator[tuple[int, d
                     raise ValueError(f"it is over {MAX_LINE >> 30} GiB long")
                 if not (text := line.decode("utf-8-sig").strip()):
                     continue
-                if not isinstance(row := json.loads(text), dict):
+                if not text.startswith("{"):
                     raise ValueError("it is not a JSON object; each line must be one, in braces")
+                row = json.loads(text)
             except UnicodeDecodeError:
                 raise _bad(
                     path, number, ValueError("it is not UTF-8; save the file as UTF-8")

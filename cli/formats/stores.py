@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqlite.catalog import queries
-from tqlite.catalog.connection import Database
 from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import InvalidInputError, brief
@@ -25,7 +24,12 @@ def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> i
 
     def puts() -> Iterator[Put]:
         for batch in _batches(samples):
-            if refusal and not batch[0].cleared and (taken := handle.read(_existing, batch)):
+            keys = [sample.key for sample in batch]
+            if (
+                refusal
+                and not batch[0].cleared
+                and (taken := handle.read(queries.named_by_keys, batch[0].partition, keys).keys)
+            ):
                 raise InvalidInputError(
                     f"partition {brief(batch[0].partition)} of {handle.path} has key "
                     f"{brief(taken[0])} already; {refusal}"
@@ -43,7 +47,7 @@ def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> i
             )
             yield Put(
                 batch[0].partition,
-                [sample.key for sample in batch],
+                keys,
                 own,
                 tags.encode(own),
                 blocks,
@@ -51,13 +55,6 @@ def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> i
             )
 
     return handle.put_stream(puts())
-
-
-def _existing(db: Database, batch: list[Sample]) -> list[str]:
-    found = queries.partition(db, batch[0].partition)
-    return (
-        list(queries.by_keys(db, found.id, [sample.key for sample in batch]).keys) if found else []
-    )
 
 
 def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:

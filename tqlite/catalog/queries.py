@@ -151,6 +151,12 @@ def by_keys(db: Database, part: int, keys: Sequence[str], table: str = LIVE) -> 
     return as_rows(db, part, batches.run(db, _COLUMNS + BY_KEY.format(table), (part,), keys))
 
 
+def named_by_keys(db: Database, name: str, keys: Sequence[str]) -> Rows:
+    """As `by_keys`, in the partition of that name, if there is one."""
+    found = partition(db, name)
+    return by_keys(db, found.id, keys) if found else Rows()
+
+
 def by_numbers(db: Database, part: int, numbers: Sequence[int], table: str = LIVE) -> Rows:
     return as_rows(db, part, batches.run(db, _COLUMNS + _BY_ROW.format(table), (), numbers))
 

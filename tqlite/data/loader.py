@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -166,7 +167,8 @@ class Loader:
             for lane in run.lanes:
                 lane.stop()
             for thread in (*(lane.thread for lane in run.lanes), monitor):
-                if thread is not threading.current_thread():  # The collector can run this anywhere.
+                # The collector can run this in any thread, and at exit, when none runs again.
+                if thread is not threading.current_thread() and not sys.is_finalizing():
                     thread.join()
 
     def _consume(self, run: _Run, cursor: Cursor) -> Iterator[Any]:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from tqlite import crashpoints
 from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import Catalog, Database
+from tqlite.catalog.connection import READ, Catalog, Database
 from tqlite.disk import reserve
 from tqlite.disk.appender import Appender
-from tqlite.disk.locks import Locks, check_identity
+from tqlite.disk.locks import Locks, Mutex, check_identity
 from tqlite.disk.segments import Reader
 from tqlite.engine import directory, recovery
 from tqlite.engine.hosts import Host
@@ -89,23 +89,32 @@ class Core:
             try:
                 source = self.host.source()
                 return self.catalog.read(source, query, *args)
-            except OSError:
+            except OSError as error:
+                left_alone = source and source.mode == READ and not self.locks.writer_alive()
+                if left_alone and isinstance(error, DiskError):
+                    # SQLite cannot read every crashed log in place.
+                    self.host.read_a_repaired_copy()
                 # On a shared disk, a writer deletes the catalog that a newer one replaces.
-                if not self.host.shared or self.host.source() == source:
+                elif not self.host.shared or self.host.source() == source:
                     raise
 
     def attach(self) -> None:
         """Become one of the store's writers. The first after a crash recovers it."""
-        if self.host.writing:
-            return
-        if not self.locks.writable:
-            raise ReadOnlyError(f"cannot write to {self.path!r}; open the store with readonly=True")
-        with self.locks.commit:
-            self.check_open()
-            if not self.host.writing:
+        if not self.host.writing:
+            with self._commit_lock():
                 self._attach()
 
+    def _commit_lock(self) -> Mutex:
+        if not self.locks.writable:
+            raise ReadOnlyError(f"cannot write to {self.path!r}; open the store with readonly=True")
+        if self.closed:  # Its descriptor may be another file's by now.
+            self.check_open()
+        return self.locks.commit
+
     def _attach(self) -> None:
+        if self.host.writing:
+            return
+        self.check_open()
         with self.catalog.lock:
             self.catalog.disconnect()  # Copying a catalog under a connection would drop its locks.
             alone = self.host.attach()
@@ -138,8 +147,8 @@ class Core:
         self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
     ) -> T:
         """Run and commit `change`. One that is `freeing` may spend the reserve of a full disk."""
-        self.attach()
-        with self.locks.commit:
+        with self._commit_lock():
+            self._attach()
             if freeing:
                 return self._making_room(lambda: self._commit(change, durable))
             return self._commit(change, durable)
@@ -198,7 +207,8 @@ class Core:
             self.write(lambda _: None, freeing=True)
         self.publish()
 
-    def close(self) -> None:
+    def close(self, *, for_good: bool) -> None:
+        """Unless `for_good`, the next use opens the store again."""
         published = False
         try:
             if self.host.writing:
@@ -207,7 +217,8 @@ class Core:
                     published = True
         finally:
             with contextlib.ExitStack() as last:
-                last.callback(self.locks.leave, self)
+                if for_good:
+                    last.callback(self.locks.leave, self)
                 last.callback(self.reader.forget)
                 if self.host.writing:
                     last.enter_context(self.locks.commit)
@@ -216,7 +227,7 @@ class Core:
                     ):  # The log keeps what a full disk cannot take.
                         self.checkpoint()
                 with self.catalog.lock:
-                    self.closed = True
+                    self.closed = for_good
                     self.catalog.disconnect()
                     if self.host.writing:
                         self.host.detach(published=published)

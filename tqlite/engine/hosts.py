@@ -21,6 +21,7 @@ from tqlite.engine.directory import catalog_path, newest_catalog
 from tqlite.errors import DamagedError, WriterConflictError
 
 HEARTBEAT_WATCH = 3.0  # Seconds: three beats, and longer than attributes stay cached.
+_LOG_HEADER = 32
 
 
 class Host:
@@ -94,7 +95,9 @@ class Host:
         except FileNotFoundError:
             return Source(path, COPY, os.stat(path).st_mtime_ns)
         self.distrust_log = self.distrust_log and not self._locks.writer_alive()
-        if elsewhere or self.distrust_log or not os.path.exists(f"{path}-shm"):
+        # Without write access, SQLite spins on a log that a kill left with only its header.
+        stuck = stamp[1][0] == _LOG_HEADER and not self._locks.writer_alive()
+        if elsewhere or stuck or self.distrust_log or not os.path.exists(f"{path}-shm"):
             return Source(path, FROZEN if elsewhere and not stamp[1][0] else COPY, stamp)
         self._reading = None if self.shared else Source(path, READ)
         return Source(path, READ)

@@ -29,7 +29,7 @@ class Engine:
         self.committer = Committer(self.core)
         self.upkeep = Upkeep(self.core)
 
-    def close(self) -> None:
+    def close(self, *, for_good: bool = True) -> None:
         self.upkeep.stop()
         try:
             self.core.appender.seal()
@@ -39,7 +39,7 @@ class Engine:
         except OSError as error:
             log.debug("%s: tidying up at closing failed: %s", self.core.path, error)
         finally:
-            self.core.close()
+            self.core.close(for_good=for_good)
 
 
 _engines: dict[tuple[int, int], Engine] = {}
@@ -83,11 +83,11 @@ def abandon(engine: Engine) -> None:
 
 
 def close_all() -> None:
+    """At exit. Handles stay usable, for exit handlers and threads that run after this."""
     with _lock:
-        while _engines:
-            _, engine = _engines.popitem()
+        for engine in _engines.values():
             try:
-                engine.close()
+                engine.close(for_good=False)
             except OSError as error:
                 log.error("%s: closing failed: %s", engine.core.path, error)
 

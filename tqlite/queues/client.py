@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from tqlite import kv
 from tqlite.asynchronous import twin
-from tqlite.catalog import bulk, queries, tasks
-from tqlite.catalog.changes import Changes, stale
-from tqlite.catalog.connection import Database
+from tqlite.catalog import queries, tasks
+from tqlite.catalog.changes import Changes
 from tqlite.catalog.queries import Rows
 from tqlite.columns import encode, parser
 from tqlite.current import current_store
@@ -21,13 +19,10 @@ from tqlite.engine import waiting
 from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
-from tqlite.queues import dispatch, schemas, settings
+from tqlite.queues import dispatch, indexes, schemas, settings, status
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.store import Store
-from tqlite.values import names, tags
-from tqlite.values.layouts import joined
-
-Status = tuple[torch.Tensor | None, torch.Tensor | None]
+from tqlite.values import names
 
 
 def get_client() -> "TransferQueueClient":
@@ -61,7 +56,7 @@ class TransferQueueClient:
         """One try at a batch, which gives None to wait; and what is waited for."""
         partition, fields = (
             names.check_name(partition_id, "partition"),
-            names.check_names(data_fields, "field name"),
+            _fields(data_fields),
         )
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise InvalidInputError(
@@ -79,7 +74,7 @@ class TransferQueueClient:
             return (
                 (BatchMeta() if polling else None)
                 if rows is None
-                else _meta(partition, rows, fields, ready=True)
+                else indexes.meta_of(partition, rows, fields, ready=True)
             )
 
         return (
@@ -117,10 +112,10 @@ class TransferQueueClient:
             )
         partition, fields = (
             names.check_name(partition_id, "partition"),
-            names.check_names(data_fields or (), "field name"),
+            _fields(data_fields),
         )
         if mode == "insert":
-            meta = _meta(
+            meta = indexes.meta_of(
                 partition,
                 self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows,
                 [],
@@ -132,11 +127,11 @@ class TransferQueueClient:
             raise InvalidInputError(
                 f"mode must be 'fetch', 'force_fetch' or 'insert', not {brief(mode)}"
             )
-        rows = self._handle.read(_all_rows, partition)
+        rows = self._handle.read(indexes.all_rows, partition)
         present = [
             name for name in fields if any(name in layout.names for layout in set(rows.layouts))
         ]
-        return _meta(
+        return indexes.meta_of(
             partition,
             rows,
             present,
@@ -182,7 +177,7 @@ class TransferQueueClient:
                 self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser
             )
             rows = self._handle.put(put).rows
-            return _meta(partition_id, rows, kv.common_names(rows.layouts), ready=True)
+            return indexes.meta_of(partition_id, rows, kv.common_names(rows.layouts), ready=True)
         if not metadata:
             raise InvalidInputError("metadata cannot be empty")
         columns = encode.batch_columns(data, metadata.size)
@@ -229,7 +224,9 @@ class TransferQueueClient:
             return TensorDict({}, batch_size=0)
         wanted = metadata.field_names
         data = kv.read(
-            self._handle, lambda: self._handle.read(_plan, metadata), [(name,) for name in wanted]
+            self._handle,
+            lambda: self._handle.read(indexes.plan, metadata),
+            [(name,) for name in wanted],
         )
         if missing := sorted(set(wanted).difference(data.keys())):
             raise FieldNotFoundError(
@@ -265,7 +262,7 @@ class TransferQueueClient:
             names.check_name(partition_id, "partition"),
             names.check_keys(keys),
         )
-        rows = self._handle.read(_rows_by_keys, partition, keys)
+        rows = self._handle.read(queries.named_by_keys, partition, keys)
         if len(rows.keys) < len(keys) and create:
             rows = self._handle.put(Put.checked(keys, partition)).rows
         if not rows.keys:
@@ -273,7 +270,7 @@ class TransferQueueClient:
         if len(rows.keys) < len(keys):
             raise kv.keys_not_found(partition, keys, rows.keys)
         fields = kv.common_names(rows.layouts)
-        return _meta(partition, rows, fields, ready=bool(fields))
+        return indexes.meta_of(partition, rows, fields, ready=bool(fields))
 
     def kv_retrieve_keys(self, global_indexes: int | Sequence[int], partition_id: str) -> list[str]:
         ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]
@@ -282,74 +279,24 @@ class TransferQueueClient:
                 "global_indexes must be an int or a non-empty list of them, not "
                 f"{brief(global_indexes)}"
             )
-        return list(self._handle.read(_existing, partition_id, list(map(int, ids))).keys)
+        return list(self._handle.read(indexes.existing, partition_id, list(map(int, ids))).keys)
 
-    def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> Status:
-        """The partition's indexes, and for each a 1 for each field that it has. None if a
-        field is"""
-        fields = names.check_names(data_fields or (), "field name")
-
-        def query(db: Database) -> Status:
-            found = queries.partition(db, partition_id)
-            layouts = (
-                {
-                    u.layout.id: u.layout
-                    for u in queries.usage(db, found.id)
-                    if u.samples and not u.cleared
-                }
-                if found
-                else {}
-            )
-            has = {id: [name in layout.names for name in fields] for id, layout in layouts.items()}
-            if not found or not fields or not has or not np.any(list(has.values()), 0).all():
-                return None, None
-            ids, own = zip(*tasks.ids_and_layouts(db, found.id), strict=True)
-            return torch.tensor(ids), torch.from_numpy(np.array([has[id] for id in own], np.int8))
-
-        return self._handle.read(query)
+    def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> status.Status:
+        """The partition's indexes, and a 1 for each field that each has. None for an
+        unknown field."""
+        return self._handle.read(status.production, partition_id, _fields(data_fields))
 
     def check_production_status(self, data_fields: Sequence[str], partition_id: str) -> bool:
         """Whether the partition has samples, and all have these fields."""
-        paths: list[names.Path] = [
-            (name,) for name in names.check_names(data_fields or (), "field name")
-        ]
+        return self._handle.read(status.all_produced, partition_id, _fields(data_fields))
 
-        def query(db: Database) -> bool:
-            found = _filled(db, partition_id)
-            return (
-                found is not None
-                and bool(paths)
-                and len(kv.layouts_with(db, found.id, paths))
-                == len(kv.layouts_with(db, found.id, []))
-            )
-
-        return self._handle.read(query)
-
-    def get_consumption_status(self, task_name: str, partition_id: str) -> Status:
+    def get_consumption_status(self, task_name: str, partition_id: str) -> status.Status:
         """The partition's indexes, and for each a 1 if the task has had it."""
-
-        def query(db: Database) -> Status:
-            found = queries.partition(db, partition_id)
-            if found is None or not found.listed:
-                return None, None
-            ids = np.array([id for id, _ in tasks.ids_and_layouts(db, found.id)], np.int64)
-            waiting = tasks.unconsumed(db, tasks.find(db, found.id, task_name), None, -1)
-            return torch.from_numpy(ids), torch.from_numpy(
-                np.isin(ids, waiting, invert=True).astype(np.int8)
-            )
-
-        return self._handle.read(query)
+        return self._handle.read(status.consumption, partition_id, task_name)
 
     def check_consumption_status(self, task_name: str, partition_id: str) -> bool:
         """Whether the partition has samples, and the task has had them all."""
-
-        def query(db: Database) -> bool:
-            found = _filled(db, partition_id)
-            return found is not None and not tasks.unconsumed(
-                db, tasks.find(db, found.id, task_name), None, 1
-            )
-
-        return self._handle.read(query)
+        return self._handle.read(status.all_consumed, partition_id, task_name)
 
     def reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
         """Let one task, or every task, have the partition's samples again."""
@@ -388,59 +335,5 @@ def _new_keys(count: int) -> list[str]:
     return [f"{prefix}-{n}" for n in range(count)]
 
 
-def _meta(partition: str, rows: Rows, fields: Sequence[str], *, ready: Any) -> BatchMeta:
-    count = len(rows.keys)
-    meta = BatchMeta()
-    if count:
-        meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
-        meta.field_schema, meta.custom_meta = (
-            schemas.of_table(rows.table(), fields),
-            tags.decode(rows.tags),
-        )
-        meta.production_status = np.full(count, ready, np.int8)
-    return meta
-
-
-def _filled(db: Database, partition: str) -> queries.Partition | None:
-    """The partition, if it has samples, and has had as many as producers promised."""
-    found = queries.partition(db, partition)
-    count = sum(used.samples for used in kv.layouts_with(db, found.id, [])) if found else 0
-    promised = int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM", "1"))
-    return found if found and count and count + found.removed >= promised else None
-
-
-def _all_rows(db: Database, partition: str) -> Rows:
-    found = queries.partition(db, partition)
-    return queries.page(db, found.id, "samples", limit=-1) if found else Rows()
-
-
-def _rows_by_keys(db: Database, partition: str, keys: list[str]) -> Rows:
-    found = queries.partition(db, partition)
-    return queries.by_keys(db, found.id, keys) if found else Rows()
-
-
-def _existing(db: Database, partition: str, ids: list[int]) -> Rows:
-    rows = dispatch.rows_by_ids(db, partition, ids)
-    if len(rows.keys) < len(ids):
-        raise stale(partition, sorted(set(ids).difference(rows.ids)))
-    return rows
-
-
-def _plan(db: Database, meta: BatchMeta) -> kv.Plan:
-    first = meta.partition_ids[0]
-    if meta.partition_ids.count(first) == meta.size:
-        rows = _existing(db, first, meta.global_indexes)
-    else:
-        samples: list[Any] = [None] * meta.size
-        for partition, positions in meta.positions_by_partition().items():
-            found = _existing(db, partition, [meta.global_indexes[at] for at in positions])
-            for at, sample in zip(positions, zip(*found, strict=True), strict=True):
-                samples[at] = sample
-        rows = Rows(*zip(*samples, strict=True))
-    described = queries.partition(db, first)
-    return kv.Plan(
-        rows.keys,
-        bulk.Extents(rows.layouts, joined(rows.extents)),
-        first,
-        described.shapes if described else "[]",
-    )
+def _fields(given: Any) -> list[str]:
+    return names.check_names(() if given is None else given, "field name")

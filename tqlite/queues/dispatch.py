@@ -13,6 +13,7 @@ from tqlite.catalog.queries import Rows
 from tqlite.engine.handle import Handle
 from tqlite.errors import InvalidInputError, listed
 from tqlite.queues import settings
+from tqlite.queues.indexes import rows_by_ids
 from tqlite.queues.samplers import BUILT_IN, BaseSampler, RememberingSampler
 from tqlite.values import tags
 from tqlite.values.names import Path
@@ -163,11 +164,6 @@ class Request:
 
 def _name(value: Any) -> str:
     return json.dumps(value, default=int)
-
-
-def rows_by_ids(db: Database, partition: str, ids: Sequence[int]) -> Rows:
-    found = queries.partition(db, partition)
-    return queries.by_ids(db, found.id, ids) if found else Rows()
 
 
 def load_state(handle: Handle, sampler: BaseSampler) -> str:

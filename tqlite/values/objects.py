@@ -27,7 +27,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circu
 _HOW_TO_ALLOW = "open the store with allow_pickle=True (or use `tqlite run --allow-pickle`)"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class RawTensor:
     """A tensor without torch: its dtype's name in torch, its shape, and its bytes in C order."""
 
@@ -257,7 +257,7 @@ def _cut(blobs: memoryview, span: list[int], size: int | None = None) -> memoryv
 
 
 def _count(shape: list[int]) -> int:
-    if any(type(length) is not int or length < 0 for length in shape):
+    if shape and (set(map(type, shape)) != {int} or min(shape) < 0):
         raise ValueError("a bad shape")
     return math.prod(shape)
 
