@@ -21,6 +21,7 @@ from tqlite.values.layouts import Layout, Table
 JOINS_BYTES = sqlite3.sqlite_version_info >= (3, 40)
 
 _ROWS_A_PAGE = 1 << 14
+_KEY = "key || x'ff'"
 
 
 def _joined(expression: str) -> str:
@@ -63,18 +64,16 @@ def extents_by_keys(db: Database, part: int, keys: Sequence[str]) -> Extents:
     return Extents(layouts, b"".join([_bytes(packed) for _, _, packed in found]))
 
 
-def _pages(
-    db: Database, part: int, table: str, read: str, columns: str, condition: str = ""
-) -> Iterator[Any]:
-    first, last = rows_of(part)
-    sql = (
-        f"SELECT count(*), max(row), {_joined(_KEY)}, {columns} FROM (SELECT row, key, {read} "
-        f"FROM {table} WHERE row BETWEEN ? AND ? {condition} ORDER BY row LIMIT ?)"
-    )
-    limit = _ROWS_A_PAGE
-    while True:
+def _pages(db: Database, part: int, table: str, columns: str, condition: str = "") -> Iterator[Any]:
+    """Each page's keys, and then its `columns`."""
+    (first, last), limit = rows_of(part), _ROWS_A_PAGE
+    rows = f"FROM {table} WHERE row BETWEEN ? AND ?"
+    joining = f"SELECT count(*), {_joined(_KEY)}, {columns} {rows} {condition}"
+    while first <= last:
+        ends = db.execute(f"SELECT row {rows} ORDER BY row LIMIT 1 OFFSET ?", (first, last, limit))
+        [(end,)] = ends.fetchall() or [(last,)]
         try:
-            [(count, end, keys, *rest)] = db.execute(sql, (first, last, limit)).fetchall()
+            [(count, keys, *rest)] = db.execute(joining, (first, end)).fetchall()
         except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
             if not (limit := limit // 8):
                 raise
@@ -83,19 +82,14 @@ def _pages(
             if len(names := _keys(keys)) != count:
                 raise DamagedError("the catalog is damaged: a key is not text")
             yield names, *rest
-        if count < limit:
-            return
         first = end + 1
-
-
-_KEY = "key || x'ff'"
 
 
 def keys_and_tags(
     db: Database, part: int, layouts: Sequence[int] | None = None
 ) -> list[tuple[list[str], str]]:
     """Pages of live keys in first-put order, with their tags' JSON joined by commas."""
-    return list(_pages(db, part, LIVE, "tag", "group_concat(tag)", queries.among(layouts)))
+    return list(_pages(db, part, LIVE, "group_concat(tag)", queries.among(layouts)))
 
 
 class Page(NamedTuple):
@@ -109,8 +103,6 @@ def pages(db: Database, part: int, table: str, *, tags: bool) -> Iterator[Page]:
     """Every row of a partition, in first-put order."""
     wanted = "group_concat(tag)" if tags else "NULL"
     columns = f"group_concat(row), {wanted}, group_concat(layout), {_joined('extents')}"
-    for keys, numbers, texts, ids, packed in _pages(
-        db, part, table, "layout, extents" + ", tag" * tags, columns
-    ):
+    for keys, numbers, texts, ids, packed in _pages(db, part, table, columns):
         extents = Table(_layouts(db, part, ids or "", len(keys)), _bytes(packed))
         yield Page(np.fromstring(numbers, np.int64, sep=","), keys, texts, extents)
