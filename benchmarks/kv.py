@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ def put_and_get(
     plain, puts = PlainWriter(folder, size), {own: [] for own in modules}
 
     def prepare(own: str) -> None:
+        if disk and size > 1 << 26:  # A throttled disk would make each pay for the one before.
+            time.sleep(min(size / 2e8, 5))
         if own == DISK:
             plain.rewind()
             return

@@ -122,7 +122,7 @@ def read(
         paths = common if asked is None else selected(common, asked)
         if not paths:
             wanted = (
-                "no field is"
+                "no field was found"
                 if asked is None
                 else f"fields {listed([shown(p) for p in asked])} were not found"
             )

@@ -125,8 +125,9 @@ class Appender:
                 self.seal()
             while lease:
                 segment, end = lease.popitem()
-                segment.leases -= 1
+                # In this order, so that an interrupt between them cannot let `trim` cut a put.
                 segment.used = max(segment.used, end if used else 0)
+                segment.leases -= 1
                 self._unlock_if_done(segment)
 
     def seal(self) -> None:

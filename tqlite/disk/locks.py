@@ -10,9 +10,12 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from tqlite.errors import StoreNotFoundError
+
+T = TypeVar("T")
 
 MARKER = "tqlite.store"
 
@@ -66,6 +69,15 @@ class Mutex:
     def __init__(self, fd: int, byte: int) -> None:
         self._fd, self._byte = fd, byte
         self.threads = threading.Lock()
+
+    def run(self, work: Callable[[], T]) -> T:
+        """For what runs in a loop: Ctrl-C can cut a Python `__exit__` short, and not this."""
+        with self.threads:
+            try:
+                _take(self._fd, fcntl.LOCK_EX, self._byte)
+                return work()
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._byte)
 
     def __enter__(self) -> None:
         self.acquire()

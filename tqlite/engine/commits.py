@@ -25,6 +25,7 @@ from tqlite.values.layouts import parse_layout
 class Pending:
     durable: bool
     lease: Lease = field(default_factory=dict)
+    written: Lease = field(default_factory=dict)  # A copy, which an interrupted owner leaves whole.
     staged: Staged | None = None
     outcome: Stored | BaseException | None = None
 
@@ -55,6 +56,7 @@ class Committer:
             for put, pending in zip(puts, own, strict=True):
                 try:
                     pending.staged = stage(core, put(), pending.lease, durable=pending.durable)
+                    pending.written = dict(pending.lease)
                 except Exception as error:  # Handed to the caller that it belongs to.
                     pending.outcome = error
             self._queue.extend(own)
@@ -83,7 +85,7 @@ class Committer:
 
     def _commit(self, group: list[Pending]) -> None:
         durable = any(pending.durable for pending in group)
-        leases = [dict(pending.lease) for pending in group]
+        leases = [pending.written for pending in group]
         for lease in leases if durable else ():
             sync(lease)
 

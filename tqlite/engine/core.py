@@ -101,8 +101,7 @@ class Core:
     def attach(self) -> None:
         """Become one of the store's writers. The first after a crash recovers it."""
         if not self.host.writing:
-            with self._commit_lock():
-                self._attach()
+            self._commit_lock().run(self._attach)
 
     def _commit_lock(self) -> Mutex:
         if not self.locks.writable:
@@ -147,11 +146,14 @@ class Core:
         self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
     ) -> T:
         """Run and commit `change`. One that is `freeing` may spend the reserve of a full disk."""
-        with self._commit_lock():
+
+        def locked() -> T:
             self._attach()
             if freeing:
                 return self._making_room(lambda: self._commit(change, durable))
             return self._commit(change, durable)
+
+        return self._commit_lock().run(locked)
 
     def _commit(self, change: Callable[[Changes], T], durable: bool, *, settle: bool = True) -> T:
         self.check_open()

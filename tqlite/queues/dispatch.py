@@ -1,5 +1,6 @@
 """Handing a task its next samples, each once, whichever processes compete for them."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -62,16 +63,16 @@ class Request:
 
     def attempt(self) -> Rows | None:
         """The next batch, now marked as consumed, or None if it is not ready."""
-        with self.handle.writer.core.locks.tasks:  # Not the commit lock: a sampler is users' code.
-            while True:
-                decision = (
-                    self._built_in() if type(self.sampler) in BUILT_IN.values() else self._custom()
-                )
-                if decision is None:
-                    return None
-                rows = self.handle.write(lambda changes: self._commit(changes, decision))  # noqa: B023
-                if rows is not None:
-                    return rows if rows.keys else None
+        # Not the commit lock: a sampler is users' code.
+        return self.handle.writer.core.locks.tasks.run(self._attempt)
+
+    def _attempt(self) -> Rows | None:
+        decide = self._built_in if type(self.sampler) in BUILT_IN.values() else self._custom
+        while (decision := decide()) is not None:
+            rows = self.handle.write(functools.partial(self._commit, decision=decision))
+            if rows is not None:
+                return rows if rows.keys else None
+        return None
 
     def _offer(self, db: Database, limit: int) -> _Offer:
         found = queries.partition(db, self.partition_id)
