@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from support import FORK, Child, column, in_child, rows
 
 import tqlite
+from tqlite.catalog import queries
 from tqlite.disk import files
 
 
@@ -206,3 +208,17 @@ def test_an_unclosed_store_lets_go_of_its_descriptors(path):
     for _ in range(20):
         tqlite.open(path).kv_put("a", "p", {"x": 1})
     assert (len(os.listdir("/proc/self/fd")), threading.active_count()) <= before
+
+
+def test_puts_in_one_commit_may_build_on_each_other(store):
+    """Each makes a layout that no catalog or cache has seen, and the next replaces it."""
+    names = [uuid.uuid4().hex for _ in range(4)]
+
+    async def main():
+        puts = (store.async_kv_put("k", "p", {name: 1}, {name: 1}) for name in names)
+        return await asyncio.gather(*puts)
+
+    assert [meta.fields for meta in asyncio.run(main())] == [
+        sorted(names[:n]) for n in (1, 2, 3, 4)
+    ]
+    assert len(store._handle.read(queries.usage)) == 1

@@ -110,6 +110,7 @@ class Changes:
             and (seen := shapes.updated(partition.shapes, staged.shapes)) != partition.shapes
         ):
             self.db.execute("UPDATE partitions SET shapes = ? WHERE id = ?", (seen, partition.id))
+        self.ledger.declare_layouts(self.db)
         old = Rows() if staged.cleared else queries.by_keys(self.db, partition.id, staged.keys)
         if staged.ids is not None and old.ids != list(staged.ids):
             raise stale(staged.partition, sorted(set(staged.ids) - set(old.ids)))

@@ -20,6 +20,7 @@ class Ledger:
     def __init__(self) -> None:
         self._waiting: dict[tuple[int, bool, Layout, int], list[bytes]] = {}
         self._held = 0
+        self._declared: set[tuple[int, bool, Layout]] = set()
         self._ids = ID_MASK, 0
         self.layouts: dict[tuple[int, bool, Layout], list[int]] = {}  # Samples, stored, raw.
         self.live: dict[int, int] = {}
@@ -87,17 +88,23 @@ class Ledger:
     def freed(self) -> int:
         return -sum(change for change in self.live.values() if change < 0)
 
+    def declare_layouts(self, db: Database) -> None:
+        """Let this transaction read back the rows that it has written so far."""
+        counted = {*self.layouts, *(entry[:3] for entry in self._waiting)}
+        for part, cleared, layout in counted - self._declared:
+            db.execute(_INSERT_LAYOUT, (0, 0, 0, part, cleared, layout.id, layout.spec))
+        self._declared = counted
+
     def write(self, db: Database, *, keep_unused: bool) -> None:
         """Apply the sums. With `keep_unused`, layouts outlast their samples: undo rows name
         them."""
         self.add_up()
         for (part, cleared, layout), total in self.layouts.items():
-            if any(total):
-                row = (part, cleared, layout.id)
-                if not db.execute(_UPDATE_LAYOUT, (*total, *row)).rowcount:
-                    db.execute(_INSERT_LAYOUT, (*total, *row, layout.spec))
-                if total[0] < 0 and not keep_unused:
-                    db.execute(f"DELETE FROM layouts WHERE {_LAYOUT} AND samples = 0", row)
+            row = (part, cleared, layout.id)
+            if any(total) and not db.execute(_UPDATE_LAYOUT, (*total, *row)).rowcount:
+                db.execute(_INSERT_LAYOUT, (*total, *row, layout.spec))
+            if total[0] <= 0 and not keep_unused:
+                db.execute(f"DELETE FROM layouts WHERE {_LAYOUT} AND samples = 0", row)
         for segment, ends in self._ends.items():
             values = (self.live.get(segment, 0), *ends, *self._ids, segment)
             if not db.execute(_UPDATE_APPENDED, values).rowcount:
@@ -118,7 +125,8 @@ _UPDATE_LAYOUT = (
     f"UPDATE layouts SET samples = samples + ?, stored = stored + ?, raw = raw + ? WHERE {_LAYOUT}"
 )
 _INSERT_LAYOUT = (
-    "INSERT INTO layouts (samples, stored, raw, part, cleared, id, spec) VALUES (?,?,?,?,?,?,?)"
+    "INSERT OR IGNORE INTO layouts (samples, stored, raw, part, cleared, id, spec) VALUES "
+    "(?,?,?,?,?,?,?)"
 )
 _UPDATE_APPENDED = """UPDATE segments SET live = live + ?, size = max(size, ?),
     synced = max(synced, ?), first = min(first, ?), last = max(last, ?), died = NULL WHERE id = ?"""
