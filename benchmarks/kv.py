@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import os
 import random
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,18 +36,22 @@ def put_and_get(
     plain, puts = PlainWriter(folder, size), {own: [] for own in modules}
 
     def prepare(own: str) -> None:
-        if disk and size > 1 << 26:  # A throttled disk would make each pay for the one before.
-            time.sleep(min(size / 2e8, 5))
         if own == DISK:
             plain.rewind()
             return
         if len(puts[own]) >= gather_from:
             modules[own].kv_clear(puts[own].pop(0), name)
+            if disk and size > 1 << 26:
+                os.sync()  # As the plain writer does, pay for the deletion before the timing.
         puts[own].append(new_keys(rows))
 
     def putter(own: str) -> Callable[[], Any]:
         return lambda: call(modules[own], "kv_batch_put", puts[own][-1], name, data, tags)
 
+    for own in modules:  # From here each put replaces an old one, in memory that has been touched.
+        for _ in range(gather_from):
+            prepare(own)
+            putter(own)()
     times = race(
         {own: putter(own) for own in modules} | ({DISK: plain} if disk else {}),
         rounds,

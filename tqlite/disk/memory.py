@@ -28,6 +28,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SPACE = memoryview((ctypes.c_char * (1 << 48)).from_address(_ORIGIN)).cast("B").toreadonly()
 _WIDEST_WINDOW = 1 << 14
+_CACHED = 96 << 10
 _LARGE = 4 << 20  # From here threads pay.
 
 
@@ -107,13 +108,14 @@ def _gather_runs(addresses: Ints, sizes: Ints) -> Data:
 def join(starts: list[int], ends: list[int], total: int) -> Data:
     """Copy the ranges, of `total` bytes together, into one new array."""
     if total < arena.SMALLEST:
-        joined = bytearray().join([_SPACE[a:b] for a, b in zip(starts, ends, strict=True)])
-        return np.frombuffer(joined, np.uint8)
+        return np.frombuffer(_joined(starts, ends), np.uint8)
     out, block = arena.borrow(total)
     if total < _LARGE or total < _WIDEST_WINDOW * len(starts):  # Threads would fight over the GIL.
-        write = block.write
-        for start, end in zip(starts, ends, strict=True):
-            write(_SPACE[start:end])
+        step = max(1, _CACHED * len(starts) // total)
+        for at in range(0, len(starts), step):
+            # A join overlaps its rows' cache misses, which pays for copying the result again.
+            part = starts[at : at + step], ends[at : at + step]
+            block.write(_joined(*part) if step > 1 else _SPACE[starts[at] : ends[at]])
         return out
     target, moves = out.ctypes.data, []
     for start, end in zip(starts, ends, strict=True):
@@ -122,6 +124,10 @@ def join(starts: list[int], ends: list[int], total: int) -> Data:
         target += end - start
     threads.share(_move, moves)
     return out
+
+
+def _joined(starts: list[int], ends: list[int]) -> bytearray:
+    return bytearray().join([_SPACE[a:b] for a, b in zip(starts, ends, strict=True)])
 
 
 def _move(moves: Sequence[tuple[int, int, int]]) -> None:
