@@ -181,7 +181,7 @@ def test_wait_returns_when_another_process_has_put_enough(store):
         store.wait("p", count=5, timeout=0.05)
 
 
-def test_interrupts_leave_the_store_usable(small_segments, store):
+def test_interrupts_leave_the_store_usable(store):
     def interrupted():
         def interrupt(*_):
             raise KeyboardInterrupt
