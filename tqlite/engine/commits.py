@@ -67,9 +67,8 @@ class Committer:
             return [pending.outcome for pending in own]  # type: ignore[misc]
         finally:
             for pending in own:
-                pending.outcome = (
-                    _INTERRUPTED  # For a later leader. An error here would be a cycle.
-                )
+                # For a later leader. An error here would be a cycle.
+                pending.outcome = _INTERRUPTED
                 core.appender.release(pending.lease, used=pending.staged is not None)
 
     def _lead(self, group: list[Pending]) -> None:

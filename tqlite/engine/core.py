@@ -124,7 +124,7 @@ class Core:
                     log.warning(
                         "%s: a power cut lost the puts made since the last flush", self.path
                     )
-                    self._making_room(lambda: self._commit(self._roll_back, True, settle=False))
+                    self._making_room(lambda: self._commit(recovery.roll_back, True, settle=False))
                 else:
                     with contextlib.suppress(DiskError):  # A full disk still opens.
                         self._commit(lambda _: None, True)
@@ -136,11 +136,6 @@ class Core:
         except BaseException:
             self.host.detach(published=False)
             raise
-
-    @staticmethod
-    def _roll_back(changes: Changes) -> None:
-        changes.roll_back_unsynced()
-        changes.mark_synced()
 
     def write(
         self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
@@ -224,9 +219,8 @@ class Core:
                 last.callback(self.reader.forget)
                 if self.host.writing:
                     last.enter_context(self.locks.commit)
-                    with contextlib.suppress(
-                        OSError
-                    ):  # The log keeps what a full disk cannot take.
+                    # The log keeps what a full disk cannot take.
+                    with contextlib.suppress(OSError):
                         self.checkpoint()
                 with self.catalog.lock:
                     self.closed = for_good

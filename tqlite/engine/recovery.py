@@ -55,11 +55,15 @@ def lost_data(db: Database, reader: Reader) -> bool:
     return False
 
 
+def roll_back(changes: Changes) -> None:
+    changes.roll_back_unsynced()
+    changes.mark_synced()
+
+
 def repair_copy(db: Database, reader: Reader) -> None:
     """Recover a reader's private copy of the catalog, as the next writer will recover the
     real one."""
     if lost_data(db, reader):
         changes = Changes(db, durable=True)
-        changes.roll_back_unsynced()
-        changes.mark_synced()
+        roll_back(changes)
         changes.finish()

@@ -55,8 +55,6 @@ def plan(db: Database, meta: BatchMeta) -> kv.Plan:
             for at, sample in zip(positions, zip(*found, strict=True), strict=True):
                 samples[at] = sample
         rows = Rows(*zip(*samples, strict=True))
-    described, extents = (
-        queries.partition(db, first),
-        bulk.Extents(rows.layouts, joined(rows.extents)),
-    )
+    described = queries.partition(db, first)
+    extents = bulk.Extents(rows.layouts, joined(rows.extents))
     return kv.Plan(rows.keys, extents, first, described.shapes if described else "[]")
