@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from support import column, jagged, same
+from tensordict import NonTensorData, TensorDict
 
 import tqlite
 
@@ -172,3 +173,22 @@ def test_endless_and_exploding_values_are_refused_quickly(store):
             with pytest.raises(ValueError, match=r"'x'.*(nests|items)"):
                 store.kv_put("a", "p", **arguments)
     assert time.process_time() - started < 30
+
+
+@pytest.mark.parametrize(
+    ("array", "second"),
+    [
+        (np.array(["one", "two"], object), "two"),
+        (np.array(["one", "two"]), "two"),
+        (np.array([[{"role": "user"}], [{"role": "tool"}, {}]], object), [{"role": "tool"}, {}]),
+        (np.array([["a", "b"], ["c", "d"]]), np.array(["c", "d"])),
+    ],
+)
+def test_an_array_of_objects_or_text_in_a_tensordict_is_a_column(store, array, second):
+    batch = TensorDict({"m": array, "inner": {"m": array}}, [2])
+    batch["all"] = NonTensorData(np.arange(2), batch_size=[2])
+    store.kv_batch_put(["a", "b"], "p", batch)
+    store.kv_put("c", "p", TensorDict({"m": array[1:]}, [1]))
+    assert same(column(store, ["b", "c"], "p", "m"), [second, second])
+    assert same(store.kv_batch_get("b", "p").get(("inner", "m")).tolist(), [second])
+    assert same(column(store, "b", "p", "all"), [np.arange(2)])

@@ -17,6 +17,7 @@ from tqlite.disk.segments import slices
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block, value_blocks
 from tqlite.values.names import Path, check_name, shown
+from tqlite.values.numbers import NUMERIC
 from tqlite.values.objects import Encoder
 
 MAX_NESTING = 32
@@ -95,6 +96,8 @@ def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
 def _column(value: Any, count: int, path: Path) -> Any:
     if type(value) is torch.Tensor and not value.is_nested and value.shape[:1] == (count,):
         return value
+    if isinstance(value, NonTensorData) and _is_wrapped_column(value.data, count):
+        value = value.data
     if isinstance(value, np.ndarray) and value.ndim:
         tensor = tensors.from_numpy(value)
         plain = value.ndim == 1 and value.dtype.kind in "OUST"
@@ -129,6 +132,13 @@ def _column(value: Any, count: int, path: Path) -> Any:
             f"({length})"
         )
     return value
+
+
+def _is_wrapped_column(data: Any, count: int) -> bool:
+    """A TensorDict wraps an array that cannot be a tensor as if it were one value for all rows."""
+    if not isinstance(data, np.ndarray) or data.dtype.name in NUMERIC:
+        return False
+    return data.shape[:1] == (count,)
 
 
 def blocks(columns: Columns, *, allow_pickle: bool) -> Iterator[Block]:
