@@ -1,9 +1,13 @@
 """Stored values for people to read, and as JSON."""
 
 import base64
+import collections
+import datetime
+import decimal
 import itertools
 import os
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -18,6 +22,7 @@ from .options import require
 from .terminal import to_json
 
 _ITEMS, _CHARACTERS = 24, 2000
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _NOT_TOKENS = ("mask", "position", "type_id", "length", "index")
 
 
@@ -69,17 +74,21 @@ def summary(value: Any, depth: int = 0) -> str:
         elif array.ndim > 1 and array.size:
             return summary(array.tolist(), depth)
         return f"[{', '.join(items)}]" if array.ndim else items[0]
-    if isinstance(value, dict | list | tuple | set):
+    if isinstance(value, (Mapping, *_COLLECTIONS)):
         if depth > 4:
             return "…"
         first = itertools.islice(value, _ITEMS)
         items = [
             summary(item, depth + 1)
-            + (f": {summary(value[item], depth + 1)}" if isinstance(value, dict) else "")
+            + (f": {summary(value[item], depth + 1)}" if isinstance(value, Mapping) else "")
             for item in first
         ]
         items += [f"… {len(value) - _ITEMS:,} more"] if len(value) > _ITEMS else []
-        return {list: "[{}]", tuple: "({})"}.get(type(value), "{{{}}}").format(", ".join(items))
+        brackets = "{}" if isinstance(value, Mapping | set | frozenset) else "[]"
+        brackets = "()" if isinstance(value, tuple) else brackets
+        return brackets[0] + ", ".join(items) + brackets[1]
+    if isinstance(value, datetime.date | datetime.time | uuid.UUID | decimal.Decimal | os.PathLike):
+        return str(value)
     if isinstance(value, float):
         return f"{value:.6g}"
     return shortened(
@@ -94,14 +103,14 @@ def plain(value: Any) -> Any:
         return arrays.real_array(value).tolist()
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {
             name if isinstance(name, str) else to_json(plain(name)): plain(item)
             for name, item in value.items()
         }
-    if isinstance(value, list | tuple | set):
+    if isinstance(value, _COLLECTIONS):
         return [plain(item) for item in value]
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     if isinstance(value, Pickled | RawImage):
         return placeholder(value)

@@ -39,7 +39,8 @@ def small_segments(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_current_store(monkeypatch):
+def no_current_store(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path_factory.getbasetemp() / "key"))
     for name in ("TQLITE_PATH", "TQLITE_OPTIONS", "TQLITE_DISK", "RANK", "WORLD_SIZE", "COLUMNS"):
         monkeypatch.delenv(name, raising=False)
     yield

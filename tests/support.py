@@ -1,6 +1,7 @@
 """What the tests share: comparing values, child processes, and mounts."""
 
 import contextlib
+import enum
 import hashlib
 import json
 import multiprocessing
@@ -112,6 +113,13 @@ def descriptors():
 def memory(name="RssAnon"):
     status = Path("/proc/self/status").read_text()
     return int(status.split(f"{name}:")[1].split()[0]) << 10
+
+
+class Verdict(enum.Enum):
+    """Something that only pickle stores."""
+
+    RIGHT = 1
+    WRONG = 2
 
 
 class Child:

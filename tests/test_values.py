@@ -2,15 +2,20 @@
 
 import collections
 import datetime
+import decimal
+import io
 import math
+import pathlib
 import time
+import uuid
 import warnings
+import zoneinfo
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from support import column, jagged, same
+from PIL import Image, PngImagePlugin
+from support import Verdict, cli, column, jagged, python, same
 from tensordict import NonTensorData, TensorDict
 
 import tqlite
@@ -71,6 +76,35 @@ OBJECTS = [
     *(np.array([{"a": 1}, None], object), np.zeros(2, [("a", "i4"), ("b", "f8", (2,))])),
 ]
 
+Point = collections.namedtuple("Point", "x y")
+PARIS = zoneinfo.ZoneInfo("Europe/Paris")
+EVERYDAY = [
+    datetime.date(2020, 1, 2),
+    datetime.time(1, 2, 3, 4, datetime.timezone(datetime.timedelta(hours=-3), "name")),
+    datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc),
+    datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=PARIS),
+    datetime.timedelta(-1, 2, 3),
+    uuid.UUID(int=7),
+    decimal.Decimal("1.10"),
+    pathlib.Path("a/b"),
+    pathlib.PureWindowsPath("c:/a"),
+    collections.OrderedDict(b=1, a=(2,)),
+    collections.Counter("aab"),
+    collections.defaultdict(list, a=[1]),
+    collections.deque([1, b"2"], 5),
+    collections.ChainMap({"a": 1}, {"a": 2}),
+    collections.UserDict(a=1),
+    collections.UserList([1]),
+    collections.UserString("a"),
+    Point(1, [2]),
+    bytearray(b"ab"),
+    frozenset([1]),
+    torch.Size([2, 3]),
+    torch.bfloat16,
+    np.dtype(">f4"),
+    {torch.float32: {uuid.UUID(int=1)}},
+]
+
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_comes_back_bit_for_bit(store, dtype):
@@ -128,8 +162,8 @@ def test_images_come_back(store, mode):
 
 
 def test_other_objects_need_allow_pickle_to_put_and_to_get(store, path):
-    value = {"when": datetime.date(2020, 1, 2), "counts": collections.Counter("aa")}
-    with pytest.raises(tqlite.PickleNotAllowedError, match=r"datetime\.date.*allow_pickle=True"):
+    value = {"verdict": Verdict.RIGHT}
+    with pytest.raises(tqlite.PickleNotAllowedError, match=r"support\.Verdict.*allow_pickle=True"):
         store.kv_put("k", "p", {"x": value})
     with tqlite.open(path, allow_pickle=True) as trusting:
         trusting.kv_put("k", "p", {"x": value, "plain": (1,)})
@@ -192,3 +226,86 @@ def test_an_array_of_objects_or_text_in_a_tensordict_is_a_column(store, array, s
     assert same(column(store, ["b", "c"], "p", "m"), [second, second])
     assert same(store.kv_batch_get("b", "p").get(("inner", "m")).tolist(), [second])
     assert same(column(store, "b", "p", "all"), [np.arange(2)])
+
+
+def test_everyday_values_need_no_pickle(store, path, tmp_path):
+    keys = list(map(str, range(len(EVERYDAY))))
+    store.kv_batch_put(keys, "p", {"x": [{"in": value} for value in EVERYDAY], "y": EVERYDAY})
+    cli("export", path, "--output", tmp_path / "all.jsonl")
+    cli("import", path, tmp_path / "all.jsonl", "--partition", "again")
+    for partition in ("p", "again"):
+        assert repr([row["in"] for row in column(store, keys, partition, "x")]) == repr(EVERYDAY)
+        assert list(map(type, column(store, keys, partition, "y"))) == list(map(type, EVERYDAY))
+    shown = cli("get", path, "p", *keys, "--field", "y").stdout
+    assert all(text in shown for text in ("2020-01-02", "torch.bfloat16", "(1, [2])", "1.10"))
+
+
+def test_a_named_tuple_whose_class_is_not_imported_imports_nothing(store, path):
+    store.kv_put("k", "p", {"x": Point(1, 2)})
+    code = """
+        import pickle, sys, tqlite
+        [point] = tqlite.open(sys.argv[1]).kv_batch_get("k", "p").get("x").tolist()
+        print(pickle.loads(pickle.dumps(point)), "test_values" in sys.modules)
+    """
+    assert python(code, path) == "Point(x=1, y=2) False\n"
+
+
+def test_signed_pickles_open_for_their_user_alone(store, path, tmp_path, monkeypatch):
+    endless = []
+    endless.append(endless)
+    odd = {"endless": endless, "call": lambda: 7, "sparse": torch.eye(2).to_sparse()}
+    with tqlite.open(path, sign_pickles=True) as signing:
+        signing.kv_put("k", "p", {"x": Verdict.RIGHT, "nested": {"in": jagged([torch.ones(2)])}})
+        signing.kv_put("k", "p", odd)
+    got = {name: rows.tolist()[0] for name, rows in store.kv_batch_get("k", "p").items()}
+    assert (got["x"], got["call"](), got["nested"]["in"].is_nested) == (Verdict.RIGHT, 7, True)
+    assert got["endless"][0] is got["endless"]
+    assert same(got["sparse"].to_dense(), torch.eye(2))
+
+    for other_key in (None, b"k" * 32):
+        key_file = tmp_path / f"key-{bool(other_key)}"
+        monkeypatch.setenv("TQLITE_KEY_FILE", str(key_file))
+        if other_key:
+            key_file.touch(0o600)
+            key_file.write_bytes(other_key)
+        with pytest.raises(tqlite.PickleNotAllowedError, match=r"'x'.*not signed with your key"):
+            store.kv_batch_get("k", "p", "x")
+
+
+def test_a_key_that_others_can_read_signs_nothing(path, tmp_path, monkeypatch):
+    (tmp_path / "key").write_bytes(b"k" * 32)
+    (tmp_path / "key").chmod(0o644)
+    monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / "key"))
+    with tqlite.open(path, sign_pickles=True) as store, pytest.raises(OSError, match="chmod 600"):
+        store.kv_put("k", "p", {"x": Verdict.RIGHT})
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return Image.open(file)
+
+
+def test_an_image_keeps_all_of_its_info(store):
+    text, image = PngImagePlugin.PngInfo(), Image.new("RGB", (2, 2))
+    text.add_itxt("title", "größe")
+    images = [saved(image, "PNG", pnginfo=text), saved(image, "TIFF", dpi=(72, 72)), image]
+    image.info["boxes"] = [{"x": 1}]
+    store.kv_put("k", "p", {"x": images})
+    assert [got.info for got in column(store, "k", "p", "x")[0]] == [own.info for own in images]
+    image.info["verdict"] = Verdict.RIGHT
+    with pytest.raises(tqlite.PickleNotAllowedError, match="Verdict"):
+        store.kv_put("k", "p", {"x": image})
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "TIFF", "WEBP"])
+def test_an_image_with_frames_is_refused_or_stored_whole(store, path, kind):
+    first, *others = [Image.new("RGB", (4, 4), color) for color in ("red", "blue", "white")]
+    film = saved(first, kind, save_all=True, append_images=others, lossless=True)
+    film.seek(1)
+    with pytest.raises(TypeError, match=r"'x'.*3 frames"):
+        store.kv_put("k", "p", {"x": film})
+    with tqlite.open(path, sign_pickles=True) as signing:
+        signing.kv_put("k", "p", {"x": film})
+    [got] = column(store, "k", "p", "x")
+    assert (got.n_frames, got.convert("RGB").getpixel((0, 0))) == (3, (0, 0, 255))

@@ -16,7 +16,7 @@ class InvalidTypeError(InvalidInputError, TypeError):
 
 
 class PickleNotAllowedError(InvalidTypeError):
-    """A value needs pickle, and the store was opened without `allow_pickle=True`."""
+    """A value needs pickle, which the store's options do not allow."""
 
 
 class KeyNotFoundError(TqliteError, ValueError):

@@ -53,7 +53,7 @@ def prepare(
             from tqlite.columns.parser import parse
 
             columns = parse(columns, count, parser)
-        put.blocks = encode.blocks(columns, allow_pickle=handle.options.allow_pickle)
+        put.blocks = encode.blocks(columns, handle.options.pickling)
     return put
 
 

@@ -42,16 +42,19 @@ def open(
     compression: Compression = None,
     keep_cleared: bool | None = None,
     allow_pickle: bool = False,
+    sign_pickles: bool = False,
     verify: bool = False,
 ) -> "Store":
     """Open the store in a directory, creating it unless `readonly`.
 
     `sync=False` gives up power-cut safety until `flush()` or `close()`. `verify=True` checks
-    checksums on every read. `allow_pickle=True` lets any object be put and got: use it only with
-    stores that you trust. The store remembers `compression` ("zstd", or a mapping by field) and
-    `keep_cleared`: None keeps the setting, and False turns it off for new writes.
+    checksums on every read. `sign_pickles=True` lets any object be put, in fields and tags, as a
+    pickle that only this user's programs open. `allow_pickle=True` lets any object be put in a
+    field, and opens anybody's pickles: use it only with stores that you trust. The store remembers
+    `compression` ("zstd", or a mapping by field) and `keep_cleared`: None keeps the setting, and
+    False turns it off for new writes.
     """
-    options = Options(readonly, sync, allow_pickle, verify)
+    options = Options(readonly, sync, allow_pickle, verify, sign_pickles)
     return opened(path, options, compression, keep_cleared, create=True)
 
 

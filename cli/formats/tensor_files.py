@@ -40,7 +40,7 @@ def _for_torch(value: Any) -> Any:
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return type(value)(map(_for_torch, value))
+        return (tuple if isinstance(value, tuple) else list)(map(_for_torch, value))
     return value if isinstance(value, bytes) and value else display.plain(value)
 
 

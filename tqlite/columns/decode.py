@@ -13,7 +13,7 @@ from tqlite.columns import shortcuts, tensors
 from tqlite.disk.memory import Data, Ints, uniform
 from tqlite.disk.segments import split
 from tqlite.errors import InvalidInputError, brief, listed
-from tqlite.values import numbers, objects
+from tqlite.values import images, numbers, objects, pickles
 from tqlite.values.layouts import OBJECT, Field
 from tqlite.values.names import Path, shown
 
@@ -39,12 +39,14 @@ def values(field: Field, shapes: Ints, data: Data, *, allow_pickle: bool) -> lis
 
 
 def opened(raw: Any, *, allow_pickle: bool) -> Any:
-    """The tensor, image or pickled object that stands inside an object."""
+    """The real thing for an `objects.Raw` that stands inside an object."""
     if type(raw) is objects.RawTensor:
         return tensors.from_bytes(raw.data, raw.dtype, raw.itemsize, raw.shape)
     if type(raw) is objects.RawImage:
-        return objects.open_image(raw)
-    return objects.open_pickle(raw, allowed=allow_pickle)
+        return images.opened(raw)
+    if type(raw) is objects.RawTorch:
+        return tensors.dtype_of(raw.value) if isinstance(raw.value, str) else torch.Size(raw.value)
+    return pickles.opened(raw, allowed=allow_pickle)
 
 
 def tensor_rows(field: Field, shapes: Ints, data: Data) -> list[torch.Tensor]:

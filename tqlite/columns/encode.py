@@ -3,7 +3,8 @@
 A column is a tensor (dense or jagged), a list with one value a row, or a dict of nested columns.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from tqlite.errors import InvalidInputError, InvalidTypeError, brief
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block, value_blocks
 from tqlite.values.names import Path, check_name, shown
 from tqlite.values.numbers import NUMERIC
-from tqlite.values.objects import Encoder
+from tqlite.values.objects import Encoder, Pickling
 
 MAX_NESTING = 32
 _FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
@@ -141,20 +142,35 @@ def _is_wrapped_column(data: Any, count: int) -> bool:
     return data.shape[:1] == (count,)
 
 
-def blocks(columns: Columns, *, allow_pickle: bool) -> Iterator[Block]:
+def blocks(columns: Columns, pickling: Pickling) -> Iterator[Block]:
     """Converted one at a time, so that a put never holds a second copy of its batch."""
-    return _blocks(columns, (), Encoder(allow_pickle=allow_pickle, other=_inside_object))
+    return _blocks(columns, (), object_encoder(pickling))
 
 
-def _inside_object(value: Any) -> Any:
-    """A `LinkedList` is what indexing a TensorDict gives for a column of objects."""
-    return list(value) if type(value) is LinkedList else tensors.raw(value)
+@functools.cache
+def _converter(may_pickle: bool) -> Callable[[Any], Any]:
+    def converted(value: Any) -> Any:
+        if type(value) is LinkedList:  # What indexing a TensorDict gives for a column of objects.
+            return list(value)
+        if may_pickle and isinstance(value, torch.Tensor):
+            if value.is_nested or tensors.is_packed(value):
+                return None
+        return tensors.raw(value)
+
+    return converted
+
+
+def object_encoder(pickling: Pickling) -> Encoder:
+    """For objects that may hold tensors."""
+    return Encoder(pickling, _converter(pickling != "refused"))
 
 
 def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
     for name, column in columns.items():
         path = (*under, name)
         try:
+            if encoder.pickling != "refused":
+                column = _unpacked(column)
             if type(column) is torch.Tensor and column.numel() <= _FEW_ELEMENTS:
                 yield _dense_block(path, column, range(column.shape[0]), 1)
             elif type(column) is Single:
@@ -162,7 +178,7 @@ def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
             elif type(column) is dict:
                 yield from _blocks(column, path, encoder)
             elif type(column) is list:
-                yield from value_blocks(path, (tensors.raw(v) or v for v in column), encoder)
+                yield from value_blocks(path, map(_row, column), encoder)
             elif shortcuts.is_jagged(column):
                 yield from _jagged_blocks(path, column, encoder)
             else:
@@ -171,6 +187,21 @@ def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
             if str(error).startswith("field "):
                 raise
             raise type(error)(f"field {shown(path)!r}: {error}") from None
+
+
+def _unpacked(column: Any) -> Any:
+    """A sparse or quantized column as a list of its rows, which are pickled one by one."""
+    if type(column) is Single and tensors.is_packed(column.tensor):
+        return [column.tensor]
+    if isinstance(column, torch.Tensor) and tensors.is_packed(column):
+        return [row.clone() for row in column.unbind()]
+    return column
+
+
+def _row(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and not value.is_nested and not tensors.is_packed(value):
+        return tensors.raw(value)
+    return value
 
 
 def _dense_block(path: Path, tensor: torch.Tensor, rows: range, batch_dims: int) -> Block:

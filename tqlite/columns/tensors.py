@@ -24,15 +24,30 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _NAMES[dtype]
 
 
+def dtype_of(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise _unknown(name)
+    return _DTYPES[name]
+
+
+def _unknown(name: str) -> DamagedError:
+    return DamagedError(f"its dtype {name!r} is unknown to torch {torch.__version__}")
+
+
 @functools.cache
 def dtype_named(name: str, itemsize: int) -> tuple[torch.dtype, np.dtype[Any], bool]:
     """The torch dtype, a NumPy dtype of its width, and whether they are the same."""
     name = name.rpartition(":")[2]
-    dtype = _DTYPES.get(name)
-    if dtype is None or dtype.itemsize != itemsize or name.startswith("q"):
-        raise DamagedError(f"its dtype {name!r} is unknown to torch {torch.__version__}")
+    dtype = dtype_of(name)
+    if dtype.itemsize != itemsize or name.startswith("q"):
+        raise _unknown(name)
     carrier = name if name in NUMERIC else _NAMES[_INTEGERS[itemsize]]
     return dtype, np.dtype(carrier), carrier == name
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    """Whether it is sparse or quantized, and so is not its elements back to back."""
+    return tensor.is_quantized or tensor.layout not in (torch.strided, torch.jagged)
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
@@ -41,7 +56,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
         return tensor.numpy()
     except (TypeError, RuntimeError):
         pass
-    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+    if tensor.is_nested or is_packed(tensor) or tensor.is_meta:
         kind = "nested" if tensor.is_nested else "sparse, quantized or meta"
         raise InvalidTypeError(f"a {kind} tensor cannot be stored here; convert it to a dense one")
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()

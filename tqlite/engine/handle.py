@@ -26,6 +26,7 @@ from tqlite.errors import (
     brief,
 )
 from tqlite.values import names
+from tqlite.values.objects import Pickling
 
 T = TypeVar("T")
 log = logging.getLogger("tqlite")
@@ -41,11 +42,18 @@ class Options:
     sync: bool = True
     allow_pickle: bool = False
     verify: bool = False
+    sign_pickles: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value not in (True, False):
                 raise InvalidTypeError(f"{name} must be True or False, not {brief(value)}")
+
+    @property
+    def pickling(self) -> Pickling:
+        if self.sign_pickles:
+            return "signed"
+        return "unsigned" if self.allow_pickle else "refused"
 
 
 def real_path(path: Any) -> str:

@@ -210,7 +210,7 @@ class TransferQueueClient:
             own = columns if len(ids) == meta.size else parser.some_rows(columns, positions)
             put.ids, put.blocks = (
                 ids,
-                encode.blocks(own, allow_pickle=self._handle.options.allow_pickle),
+                encode.blocks(own, self._handle.options.pickling),
             )
             puts.append(put)
         if len(puts) == 1:

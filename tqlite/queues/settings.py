@@ -25,9 +25,9 @@ _given: dict[str, BaseSampler] = {}  # The samplers that `init` got in this proc
 
 
 def pack(handle: Handle, value: Any) -> str:
-    from tqlite.columns import tensors
+    from tqlite.columns import encode
 
-    encoder = objects.Encoder(allow_pickle=handle.options.allow_pickle, other=tensors.raw)
+    encoder = encode.object_encoder(handle.options.pickling)
     return base64.b64encode(encoder.encode(value)).decode()
 
 

@@ -7,24 +7,29 @@ lacks.
 
 import json
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tqlite.disk.files import Bytes
 from tqlite.errors import DamagedError, InvalidInputError, PickleNotAllowedError, TqliteError
+from tqlite.values import images, pickles, standard
+from tqlite.values.images import RawImage
+from tqlite.values.pickles import Pickled
+from tqlite.values.standard import RawTorch
+
+__all__ = ["Encoder", "Pickled", "Pickling", "Raw", "RawImage", "RawTensor", "RawTorch", "decode"]
+
+Pickling = Literal["refused", "unsigned", "signed"]  # What becomes of a value that needs pickle.
 
 MAX_DEPTH = 100
 MAX_ITEMS = 1 << 27
 
 _SCALARS = {str, float, bool, type(None)}
-_SCALARS_AND_INT = {*_SCALARS, int}
 _WIDEST_INT = 1 << 1024  # Python refuses to print a much longer one in decimal.
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
-_HOW_TO_ALLOW = "open the store with allow_pickle=True (or use `tqlite run --allow-pickle`)"
 
 
 @dataclass(slots=True, eq=False)
@@ -37,36 +42,32 @@ class RawTensor:
     data: Bytes
 
 
-@dataclass(frozen=True)
-class RawImage:
-    """A PIL image without PIL. `palette` is None or its mode and its bytes."""
-
-    mode: str
-    size: tuple[int, int]
-    data: bytes
-    palette: tuple[str, bytes] | None
-    info: dict[str, Any]
+Raw = RawTensor | RawImage | RawTorch | Pickled  # What `decode` leaves for its caller to open.
 
 
-@dataclass(frozen=True)
-class Pickled:
-    """A pickled object, left unopened."""
-
-    type_name: str
-    data: bytes
+class _TooNestedError(InvalidInputError):
+    pass
 
 
 class Encoder:
     """`other` turns a value of an unknown type into a `RawTensor` or a list, or returns None."""
 
     def __init__(
-        self, *, allow_pickle: bool = False, other: Callable[[Any], Any] | None = None
+        self, pickling: Pickling = "refused", other: Callable[[Any], Any] | None = None
     ) -> None:
-        self._allow_pickle, self._other = allow_pickle, other
+        self.pickling, self._other = pickling, other
 
     def encode(self, value: Any) -> bytes:
         if type(value) is str:
             return b"s" + value.encode("utf-8", "surrogatepass")
+        try:
+            return self._encode(value)
+        except _TooNestedError:
+            if self.pickling == "refused":
+                raise
+        return self._encode(self._pickled(value))  # Pickle keeps what is shared or circular so.
+
+    def _encode(self, value: Any) -> bytes:
         self._blobs: list[Bytes] = []
         self._size = self._items = 0
         self._extended = False
@@ -83,31 +84,31 @@ class Encoder:
         if kind is int:
             return value if abs(value) < _WIDEST_INT else self._marked("int", hex(value))
         if depth >= MAX_DEPTH:
-            raise InvalidInputError(f"it nests deeper than {MAX_DEPTH} levels, or contains itself")
-        if kind not in (list, dict, tuple, set):
-            return self._leaf(value, depth + 1)
+            raise _TooNestedError(f"it nests deeper than {MAX_DEPTH} levels, or contains itself")
         # Remembered, so that a list that holds one list many times over is counted, not walked.
         if id(value) in self._seen:
             _, node, items = self._seen[id(value)]
             self._items += items
         else:
             before = self._items
-            self._items += len(value)
-            node = self._container(value, kind, depth + 1)
+            node = self._composite(value, depth + 1)
             self._seen[id(value)] = value, node, self._items - before
         if self._items > MAX_ITEMS:
-            raise InvalidInputError(f"it holds over {MAX_ITEMS} items; use a tensor or an array")
+            raise _TooNestedError(f"it holds over {MAX_ITEMS} items; use a tensor or an array")
         return node
 
-    def _container(self, value: Any, kind: type, depth: int) -> Any:
-        if kind is not dict:
-            items = self._nodes(value, depth)
-            return items if kind is list else self._marked(kind.__name__, *items)
-        if "$" not in value and set(map(type, value)) <= {str}:
+    def _composite(self, value: Any, depth: int) -> Any:
+        if type(value) is list:
+            return self._nodes(value, depth)
+        if type(value) is dict and "$" not in value and set(map(type, value)) <= {str}:
             return dict(zip(value, self._nodes(value.values(), depth), strict=True))
-        return self._marked("dict", self._nodes(value, depth), self._nodes(value.values(), depth))
+        if described := standard.taken_apart(value):
+            name, parts = described
+            return self._marked(name, *self._nodes(parts, depth))
+        return self._leaf(value, depth)
 
     def _nodes(self, values: Any, depth: int) -> list[Any]:
+        self._items += len(values)
         kinds = set(map(type, values))
         if kinds <= _SCALARS or (kinds == {int} and max(map(abs, values)) < _WIDEST_INT):
             return list(values)
@@ -123,8 +124,8 @@ class Encoder:
         return self._size - len(data), self._size
 
     def _leaf(self, value: Any, depth: int) -> Any:
-        if type(value) is bytes:
-            return self._marked("bytes", self._blob(value))
+        if type(value) in (bytes, memoryview):
+            return self._marked("bytes", self._blob(bytes(value)))
         if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             array = np.asarray(value)
             if array.dtype.kind == "O":
@@ -135,65 +136,39 @@ class Encoder:
                 described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
                 shape = None if isinstance(value, np.generic) else array.shape
                 return self._marked("array", described, shape, self._blob(array.tobytes()))
-        raw = self._other and self._other(value)
+        raw: Any = value if isinstance(value, Raw) else self._raw(value)
         if type(raw) is list:
             return self._node(raw, depth)
-        raw = raw or _raw_image(value) or value
         if type(raw) is RawTensor:
             return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._blob(raw.data))
         if type(raw) is RawImage:
             extras = self._node([raw.palette, raw.info], depth)
             return self._marked("image", raw.mode, raw.size, self._blob(raw.data), extras)
-        if type(raw) is not Pickled:
-            raw = self._pickled(value)
-        return self._marked("pickle", raw.type_name, self._blob(raw.data))
+        signature = [] if raw.signature is None else [raw.signature]
+        return self._marked("pickle", raw.type_name, self._blob(raw.data), *signature)
 
-    def _pickled(self, value: Any) -> Pickled:
-        import pickle
+    def _raw(self, value: Any) -> Any:
+        if self._other and (known := self._other(value)) is not None:
+            return known
+        if not images.is_image(value):
+            return self._pickled(value)
+        if images.frame_count(value) == 1:
+            return images.raw(value)
+        if self.pickling == "refused":
+            raise PickleNotAllowedError(
+                f"this image has {images.frame_count(value)} frames; store its file's bytes, a "
+                "list of its frames, or image.copy() for the current one"
+            )
+        return self._pickled(images.AllFrames(value), pickles.type_name(value))
 
-        name = f"{type(value).__module__}.{type(value).__qualname__}"
-        if not self._allow_pickle:
-            raise PickleNotAllowedError(f"a {name} can only be stored by pickle; {_HOW_TO_ALLOW}")
-        try:
-            return Pickled(name, pickle.dumps(value, 5))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise InvalidInputError(f"a {name} cannot be pickled: {error}") from error
-
-
-def _raw_image(image: Any) -> RawImage | None:
-    module = sys.modules.get("PIL.Image")
-    if module is None or not isinstance(image, module.Image):
-        return None
-    data = image.tobytes()  # Loads the file, and with it the palette.
-    palette = image.palette and (image.palette.mode, bytes(image.getpalette(image.palette.mode)))
-    info = {name: value for name, value in image.info.items() if _is_simple(value)}
-    return RawImage(image.mode, image.size, data, palette or None, info)
-
-
-def _is_simple(value: Any) -> bool:
-    parts = value if type(value) is tuple else [value]
-    return all(type(part) in _SCALARS_AND_INT or type(part) is bytes for part in parts)
-
-
-def open_image(raw: RawImage) -> Any:
-    from PIL import Image
-
-    image = Image.frombytes(raw.mode, raw.size, raw.data)
-    if raw.palette:
-        image.putpalette(raw.palette[1], raw.palette[0])
-    image.info.update(raw.info)
-    return image
-
-
-def open_pickle(raw: Pickled, *, allowed: bool) -> Any:
-    import pickle
-
-    if not allowed:
-        raise PickleNotAllowedError(
-            f"it holds a pickled {raw.type_name!r}, and unpickling can run any code; "
-            f"if you trust the store, {_HOW_TO_ALLOW}"
-        )
-    return pickle.loads(raw.data)
+    def _pickled(self, value: Any, name: str | None = None) -> Pickled:
+        name = name or pickles.type_name(value)
+        if self.pickling == "refused":
+            raise PickleNotAllowedError(
+                f"a {name} can only be stored by pickle; open the store with sign_pickles=True, "
+                "or with allow_pickle=True"
+            )
+        return pickles.pickled(value, name, sign=self.pickling == "signed")
 
 
 class _OpenError(Exception):
@@ -202,9 +177,9 @@ class _OpenError(Exception):
 
 def decode(
     values: Sequence[memoryview],
-    opened: Callable[[RawTensor | RawImage | Pickled], Any] = lambda raw: raw,
+    opened: Callable[[Raw], Any] = lambda raw: raw,
 ) -> list[Any]:
-    """The objects. `opened` makes the real thing of each `RawTensor`, `RawImage` and `Pickled`."""
+    """The objects. `opened` makes the real thing of each `Raw` value in them."""
     try:
         return [_decode(value, opened) for value in values]
     except _OpenError as error:
@@ -213,6 +188,7 @@ def decode(
         ValueError,
         TypeError,
         LookupError,
+        AttributeError,
         ArithmeticError,
         RuntimeError,
         SyntaxError,
@@ -236,8 +212,9 @@ def _decode(value: memoryview, opened: Callable[[Any], Any]) -> Any:
     def revive(node: dict[str, Any]) -> Any:
         if "$" not in node:
             return node
-        made = _KINDS[node["$"]](blobs, *node["v"])
-        if type(made) not in (RawTensor, RawImage, Pickled):
+        kind, parts = node["$"], node["v"]
+        made = _KINDS[kind](blobs, *parts) if kind in _KINDS else standard.MAKERS[kind](*parts)
+        if not isinstance(made, Raw):
             return made
         try:
             return opened(made)
@@ -288,15 +265,17 @@ def _image(blobs: memoryview, mode: str, size: Any, span: Any, extras: Any) -> R
     return RawImage(str.__str__(mode), (width, height), data, extras[0], dict(extras[1]))
 
 
+def _pickle(blobs: memoryview, name: str, span: Any, *signature: str) -> Pickled:
+    return Pickled(str.__str__(name), bytes(_cut(blobs, span)), *map(str.__str__, signature))
+
+
+# The kinds that have binary data, or no Python type of their own. `standard` has the others.
 _KINDS: dict[str, Callable[..., Any]] = {
     "int": lambda _, digits: int(digits, 16),
-    "tuple": lambda _, *items: items,
-    "set": lambda _, *items: set(items),
-    "dict": lambda _, keys, items: dict(zip(keys, items, strict=True)),
     "bytes": lambda blobs, span: bytes(_cut(blobs, span)),
     "array": _array,
     "objects": _objects,
     "tensor": _tensor,
     "image": _image,
-    "pickle": lambda blobs, name, span: Pickled(str.__str__(name), bytes(_cut(blobs, span))),
+    "pickle": _pickle,
 }
