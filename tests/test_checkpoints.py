@@ -93,3 +93,10 @@ def test_nothing_but_a_checkpoint_is_replaced(store, tmp_path):
     with pytest.raises(FileNotFoundError):
         store.load_checkpoint(tmp_path / "models")
     assert (os.listdir(tmp_path / "models"), column(store, "a", "p", "x")) == (["weights"], [1])
+
+
+def test_metadata_is_what_json_makes_of_it(store, tmp_path):
+    store.save_checkpoint(tmp_path / "saved", {1: (2, torch.tensor(3)), "ranks": {0: "a"}})
+    assert store.load_checkpoint(tmp_path / "saved") == {"1": [2, 3], "ranks": {"0": "a"}}
+    with pytest.raises(TypeError, match=r"metadata.*bytes"):
+        store.save_checkpoint(tmp_path / "saved", {"x": b""})

@@ -8,7 +8,7 @@ import glob
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqlite import crashpoints
@@ -22,8 +22,13 @@ from tqlite.disk.segments import segment_path
 from tqlite.engine import buffer_files, directory
 from tqlite.engine.core import Core
 from tqlite.engine.handle import Handle, Options, real_path
-from tqlite.errors import AlreadyExistsError, DamagedError, InvalidInputError
-from tqlite.values import tags
+from tqlite.errors import (
+    AlreadyExistsError,
+    DamagedError,
+    InvalidInputError,
+    InvalidTypeError,
+    brief,
+)
 
 KIND = "checkpoint"
 METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
@@ -31,7 +36,7 @@ METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
 
 def save(handle: Handle, target: Any, metadata: Any) -> None:
     target = real_path(target)
-    [metadata] = tags.normalise([metadata])
+    metadata = _as_json(metadata)
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
         raise InvalidInputError(
             f"the checkpoint {target!r} must lie outside the store, and not around it"
@@ -53,6 +58,24 @@ def save(handle: Handle, target: Any, metadata: Any) -> None:
             files.rename(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _as_json(metadata: Any) -> dict[str, Any]:
+    """As JSON returns it: numbers that were keys are text, and tuples are lists."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if getattr(value, "ndim", None) == 0:
+            return value.item()
+        raise TypeError(f"it holds the {type(value).__name__} {brief(value)}")
+
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise InvalidTypeError(f"a checkpoint's metadata must be a dict, not {brief(metadata)}")
+    try:
+        return json.loads(json.dumps(metadata or {}, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidTypeError(f"a checkpoint's metadata must be JSON values: {error}") from None
 
 
 def _new_draft(target: str) -> str:
