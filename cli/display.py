@@ -16,6 +16,7 @@ import numpy as np
 from tqlite.values.layouts import OBJECT
 from tqlite.values.names import Path
 from tqlite.values.objects import Pickled, RawImage, RawTensor
+from tqlite.values.tags import Extended, Tag
 
 from . import arrays
 from .options import require
@@ -95,6 +96,10 @@ def summary(value: Any, depth: int = 0) -> str:
         hex(value) if isinstance(value, int) and abs(value) >> 1024 else repr(value),
         _CHARACTERS // 4,
     )
+
+
+def plain_tag(tag: Tag) -> Tag:
+    return plain(tag) if type(tag) is Extended else tag
 
 
 def plain(value: Any) -> Any:

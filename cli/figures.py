@@ -21,7 +21,7 @@ from tqlite.values.objects import RawTensor
 
 from . import arrays, samples
 from .arrays import Array
-from .display import dotted
+from .display import dotted, plain_tag
 from .terminal import to_json
 
 BINS = 16
@@ -169,7 +169,7 @@ def gather(
     for page in pages:
         paths = samples.wanted_paths(page, names)
         for rows, _ in samples.pieces(page, paths):
-            decoded = tags.decode(rows.tags)
+            decoded = list(map(plain_tag, tags.decode(rows.tags)))
             members = _members(groups, decoded, by)
             for group, positions in members:
                 _add_tags(group, [decoded[at] for at in positions], names, by)

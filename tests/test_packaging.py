@@ -9,8 +9,17 @@ from support import ROOT, run
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
-    *("errors", "crashpoints", "disk", "values", "catalog", "engine", "columns", "meta", "kv"),
-    *("asynchronous", "data", "buffers", "store", "queues.samplers", "queues.settings", "current"),
+    *("errors", "crashpoints", "disk", "values", "catalog", "engine", "columns", "meta", "tagging"),
+    *(
+        "kv",
+        "asynchronous",
+        "data",
+        "buffers",
+        "store",
+        "queues.samplers",
+        "queues.settings",
+        "current",
+    ),
     *("functions", "queues", "alias"),
 ]
 

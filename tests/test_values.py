@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, PngImagePlugin
-from support import Verdict, cli, column, jagged, python, same
+from support import Verdict, cli, cli_json, column, jagged, python, same
 from tensordict import NonTensorData, TensorDict
 
 import tqlite
@@ -88,7 +88,7 @@ EVERYDAY = [
     decimal.Decimal("1.10"),
     pathlib.Path("a/b"),
     pathlib.PureWindowsPath("c:/a"),
-    collections.OrderedDict(b=1, a=(2,)),
+    collections.OrderedDict(b=1, a=[2]),
     collections.Counter("aab"),
     collections.defaultdict(list, a=[1]),
     collections.deque([1, b"2"], 5),
@@ -309,3 +309,40 @@ def test_an_image_with_frames_is_refused_or_stored_whole(store, path, kind):
         signing.kv_put("k", "p", {"x": film})
     [got] = column(store, "k", "p", "x")
     assert (got.n_frames, got.convert("RGB").getpixel((0, 0))) == (3, (0, 0, 255))
+
+
+def test_everyday_values_in_tags_come_back_equal(store):
+    tags = [{"n": n, "x": value} for n, value in enumerate(EVERYDAY[:-4])]
+    keys = list(map(str, range(len(tags))))
+    assert store.kv_batch_put(keys, "p", tags=tags).tags == tags
+    assert store.kv_put("0", "p", tag={"type": torch.int8}).tags == [tags[0] | {"type": torch.int8}]
+    assert list(store.kv_list("p", where="n > 0")["p"].values()) == tags[1:]
+    assert list(store.kv_list("p", where={"x": uuid.UUID(int=7)})["p"]) == ["5"]
+
+
+@pytest.mark.parametrize("target", ["all.jsonl", "all.parquet", "other"])
+def test_with_signed_pickles_a_tag_holds_anything(store, path, tmp_path, monkeypatch, target):
+    tag = {"verdict": Verdict.RIGHT, "pair": (1, 2), 3: b"x", "ids": torch.arange(2), "step": 1}
+    with tqlite.open(path, sign_pickles=True) as signing:
+        signing.kv_batch_put(["a", "b"], "p", {"x": [1, 2]}, [tag, {"step": 2, "pair": [1, 2]}])
+    store.kv_put("a", "p", tag={"more": None})
+    assert same(store.kv_list()["p"]["a"], tag | {"more": None})
+    for where in ("pair == (1, 2)", {"pair": [1, 2]}, {"pair": (1, 2)}, "ids > 0 or step"):
+        assert list(store.kv_list(where=where)["p"]) == ["a", "b"]
+    [batch] = store.dataset("p", tags=["step", "pair"], batch_size=2)
+    assert (batch["step"].tolist(), batch["pair"]) == ([1, 2], [(1, 2), [1, 2]])
+    [sample] = store.dataset("p", tags="verdict", where={"verdict": Verdict.RIGHT})
+    assert sample["verdict"] is Verdict.RIGHT
+
+    for command in (["ls"], ["get", "--limit", 1]):
+        shown = cli_json(command[0], path, "p", *command[1:])[0]["tag"]
+        assert (shown["ids"], shown["verdict"][:24]) == ([0, 1], "<pickled support.Verdict")
+    assert [group["samples"] for group in cli_json("stats", path, "--by", "verdict")] == [1, 1]
+    cli("export", path, "--output", tmp_path / target)
+    cli("import", path, tmp_path / target, "--partition", "again")
+    assert same(store.kv_list()["again"], store.kv_list()["p"])
+
+    monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / "another-users-key"))
+    with pytest.raises(tqlite.PickleNotAllowedError, match=r"tag.*Verdict"):
+        store.kv_list()
+    assert len(store.dataset("p", where="step == 1")) == 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tqlite import tagging
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.changes import Stored
 from tqlite.catalog.connection import Database
@@ -43,7 +44,7 @@ def prepare(
     """Check a put. With `single`, `fields` are one sample's, with no batch dimension."""
     if fields is None and given_tags is None:
         raise InvalidInputError("a put needs at least one of fields and tags")
-    put = Put.checked(keys, partition, given_tags)
+    put = Put.checked(keys, partition, given_tags, tagging.encoder(handle.options))
     if fields is not None:
         from tqlite.columns import encode
 
@@ -61,9 +62,9 @@ def common_names(layouts: Sequence[Layout]) -> list[str]:
     return sorted(frozenset.intersection(*(layout.names for layout in set(layouts))))
 
 
-def meta_of(partition: str, stored: Stored) -> KVBatchMeta:
-    rows = stored.rows
-    return KVBatchMeta.of_put(list(rows.keys), stored.tags, partition, common_names(rows.layouts))
+def meta_of(handle: Handle, partition: str, stored: Stored) -> KVBatchMeta:
+    rows, merged = stored.rows, tagging.opened_where_possible(stored.tags, handle.options)
+    return KVBatchMeta.of_put(list(rows.keys), merged, partition, common_names(rows.layouts))
 
 
 class Plan(NamedTuple):
@@ -150,13 +151,14 @@ def listing(
 
     if partition is not None:
         partition = names.check_name(partition, "partition")
-    return {name: _matching(pages, where) for name, pages in handle.read(query)}
+    return {name: _matching(handle, pages, where) for name, pages in handle.read(query)}
 
 
-def _matching(pages: _Pages, where: Test | None) -> dict[str, tags.Tag]:
+def _matching(handle: Handle, pages: _Pages, where: Test | None) -> dict[str, tags.Tag]:
     found: dict[str, tags.Tag] = {}
     for keys, joined in pages:
-        pairs = zip(keys, tags.decode_joined(joined, len(keys)), strict=True)
+        decoded = tagging.opened(tags.decode_joined(joined, len(keys)), handle.options)
+        pairs = zip(keys, decoded, strict=True)
         found.update(pairs if where is None else ((key, tag) for key, tag in pairs if where(tag)))
     return found
 
@@ -181,5 +183,9 @@ def ready_keys(
         return bulk.keys_and_tags(db, found.id, [used.layout.id for used in usage])
 
     pages = handle.read(query)
-    matches = list(_matching(pages, where)) if where else [key for keys, _ in pages for key in keys]
+    matches = (
+        list(_matching(handle, pages, where))
+        if where
+        else [key for keys, _ in pages for key in keys]
+    )
     return matches if len(matches) >= count else None

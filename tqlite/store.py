@@ -141,7 +141,7 @@ class Store:
         >>> store.kv_put("a", "train", {"ids": torch.arange(3), "text": "hi"}, tag={"step": 1})
         """
         put = self._single(key, partition_id, fields, tag, data_parser)
-        return kv.meta_of(partition_id, self._handle.put(put))
+        return kv.meta_of(self._handle, partition_id, self._handle.put(put))
 
     async def async_kv_put(
         self,
@@ -154,7 +154,9 @@ class Store:
         """As `kv_put`, without blocking the event loop. Concurrent puts share their syncs."""
         prepare = functools.partial(self._single, key, partition_id, fields, tag, data_parser)
         return kv.meta_of(
-            partition_id, await asynchronous.put(self._handle, prepare, small=not data_parser)
+            self._handle,
+            partition_id,
+            await asynchronous.put(self._handle, prepare, small=not data_parser),
         )
 
     def kv_batch_put(
@@ -170,7 +172,7 @@ class Store:
         >>> store.kv_batch_put(["a", "b"], "train", {"reward": torch.tensor([0.5, 1.0])})
         """
         put = kv.prepare(self._handle, keys, partition_id, fields, tags, data_parser)
-        return kv.meta_of(partition_id, self._handle.put(put))
+        return kv.meta_of(self._handle, partition_id, self._handle.put(put))
 
     async def async_kv_batch_put(
         self,
@@ -185,7 +187,9 @@ class Store:
             kv.prepare, self._handle, keys, partition_id, fields, tags, data_parser
         )
         small = not data_parser and isinstance(keys, list) and len(keys) <= _SMALL_PUT
-        return kv.meta_of(partition_id, await asynchronous.put(self._handle, prepare, small=small))
+        return kv.meta_of(
+            self._handle, partition_id, await asynchronous.put(self._handle, prepare, small=small)
+        )
 
     def kv_batch_get(
         self,

@@ -99,7 +99,7 @@ def get(
 
 
 def _json_line(sample: Sample, detokenize: display.Detokenize | None, cleared: bool) -> str:
-    line: dict[str, Any] = {"key": sample.key, "tag": sample.tag}
+    line: dict[str, Any] = {"key": sample.key, "tag": display.plain_tag(sample.tag)}
     line["fields"] = nest({path: display.plain(value) for path, value in sample.fields.items()})
     if detokenize:
         texts = {path: detokenize(path, value) for path, value in sample.fields.items()}

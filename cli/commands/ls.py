@@ -17,7 +17,7 @@ from tqlite.values.layouts import OBJECT
 from tqlite.values.names import nest
 
 from .. import arrays, options, samples, terminal
-from ..display import dotted, tag_text, type_text
+from ..display import dotted, plain_tag, tag_text, type_text
 
 
 @click.command()
@@ -135,7 +135,7 @@ def _json_lines(page: Page, cleared: bool) -> Iterator[str]:
     for number, key, tag, fields in zip(
         rows.numbers,
         rows.keys,
-        tags.encode(tags.decode(rows.tags)),
+        tags.encode(list(map(plain_tag, tags.decode(rows.tags)))),
         _described(page, describe),
         strict=True,
     ):

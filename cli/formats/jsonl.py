@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tqlite.errors import InvalidInputError
+from tqlite.values import tags
 from tqlite.values.names import nest
 
 from .. import display
@@ -33,8 +34,10 @@ def write(path: str, batches: Iterable[list[Sample]]) -> None:
                 line: dict[str, Any] = {
                     "partition": sample.partition,
                     "key": sample.key,
-                    "tag": sample.tag,
+                    "tag": display.plain_tag(sample.tag),
                 }
+                if type(sample.tag) is tags.Extended:
+                    line["exact_tag"] = tags.as_json(sample.tag)
                 line["fields"] = nest(
                     {path: display.plain(value) for path, value in sample.fields.items()}
                 )
@@ -127,7 +130,8 @@ def _own_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
     if untyped := sorted(set(row["fields"]).difference(path[0] for path in fields)):
         raise ValueError(f"field {untyped[0]!r} is not among the line's types")
     partition = row["partition"] if reading.partition is None else reading.partition
-    return records.checked(partition, row["key"], row["tag"], fields, row.get("cleared"))
+    tag = tags.from_json(row["exact_tag"]) if "exact_tag" in row else row["tag"]
+    return records.checked(partition, row["key"], tag, fields, row.get("cleared"))
 
 
 def _array(value: Any, dtype: np.dtype[Any], rank: int) -> Any:

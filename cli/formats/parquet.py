@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tqlite.errors import InvalidInputError
+from tqlite.values import tags
 from tqlite.values.blocks import ABSENT
 from tqlite.values.names import Path
 from tqlite.values.objects import RawTensor
@@ -51,7 +52,8 @@ def _common(kinds: set[_Kind]) -> _Kind:
 
 
 def _cells(sample: Sample) -> dict[tuple[str, Path], Any]:
-    tagged = {("tag", (name,)): value for name, value in sample.tag.items() if value is not None}
+    tag = display.plain_tag(sample.tag)
+    tagged = {("tag", (name,)): value for name, value in tag.items() if value is not None}
     return {("field", path): value for path, value in sample.fields.items()} | tagged  # type: ignore[operator]
 
 
@@ -110,7 +112,7 @@ def _exact(sample: Sample, names: dict[Any, str], kinds: dict[Any, _Kind]) -> st
         if not isinstance(kind, str) and kind[0].kind == "f" and _kind(value)[0].kind in "iu":  # type: ignore[union-attr]
             entry["value"] = display.plain(value)  # A float column may have rounded it.
         types.append(entry)
-    return to_json({"tag": sample.tag, "types": types, "cleared": sample.cleared})
+    return to_json({"tag": tags.as_json(sample.tag), "types": types, "cleared": sample.cleared})
 
 
 def _column(values: list[Any], kind: _Kind) -> Any:
@@ -192,7 +194,8 @@ def _own_sample(reading: Reading, row: dict[str, Any]) -> Sample:
             path, value = records.restored(entry, json.loads(cell) if entry["json"] else cell)
             fields[path] = value
     partition = row["partition"] if reading.partition is None else reading.partition
-    return records.checked(partition, row["key"], exact["tag"], fields, exact["cleared"])
+    tag = tags.from_json(exact["tag"])
+    return records.checked(partition, row["key"], tag, fields, exact["cleared"])
 
 
 def _values(column: Any, as_objects: bool) -> list[Any]:

@@ -65,7 +65,8 @@ def checked(
     for value in fields.values():
         if not isinstance(value, RawTensor | str):
             encoder.encode(value)
-    [tag] = tags.normalise([tag])
+    if type(tag) is not tags.Extended:
+        [tag] = tags.normalise([tag])
     tags.encode([tag])
     return Sample(
         check_name(partition, "partition"), check_name(key, "key"), tag, fields, cleared is True

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tqlite import kv
+from tqlite import kv, tagging
 from tqlite.buffers.fields import Fields
 from tqlite.disk.memory import Ints, Mapping
 from tqlite.engine.handle import Handle
@@ -39,15 +39,18 @@ def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
                 f"{what} must be a list whose length matches the {len(rows)} rows to commit"
             )
 
+    any_object = tagging.encoder(fields.handle.options)
+
     def put(start: int) -> Put:
         part = slice(start, start + _ROWS_A_PUT)
         own_keys = list(map(str, rows[part].tolist())) if keys is None else keys[part]
-        made = Put.checked(own_keys, fields.partition, None if tags is None else tags[part])
+        own_tags = None if tags is None else tags[part]
+        made = Put.checked(own_keys, fields.partition, own_tags, any_object)
         made.blocks = _blocks(fields, rows[part])
         return made
 
     if len(rows) <= _ROWS_A_PUT:
-        return kv.meta_of(fields.partition, fields.handle.put(put(0)))
+        return kv.meta_of(fields.handle, fields.partition, fields.handle.put(put(0)))
     fields.handle.put_stream(map(put, range(0, len(rows), _ROWS_A_PUT)))
     return _LargeMeta.of(fields, rows, keys)
 

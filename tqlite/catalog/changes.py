@@ -304,7 +304,7 @@ def _merged(old: Rows, new: Rows, new_tags: list[Tag]) -> Stored:
         number, texts[at], merged_tags[at], layout, packed = found[key]
         numbers.append(number)
         if new_tags[at]:
-            merged_tags[at].update(new_tags[at])
+            merged_tags[at] = tags.merged(merged_tags[at], new_tags[at])
             changed.append(at)
         layouts[at], build = merger(layout, layouts[at])
         extents[at] = build(packed, extents[at])

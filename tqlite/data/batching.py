@@ -72,7 +72,7 @@ class Batcher:
         ]
         named = [
             *self._fields,
-            *(((name,), tag_source(texts)) for name, texts in selection.tags.items()),
+            *(((name,), tag_source(texts, allow_pickle)) for name, texts in selection.tags.items()),
         ]
         if style.with_keys:
             named.append((("_key",), _Keys(selection)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tqlite import tagging
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.connection import Database
 from tqlite.catalog.schema import CLEARED, LIVE
@@ -88,7 +89,7 @@ class Selection:
     shapes: str
     keys: Texts
     fields: dict[Path, Stored]
-    tags: dict[str, Texts]  # Each sample's value as JSON, or "" if it has none.
+    tags: dict[str, Texts]  # Each sample's value, as `tags.value_texts` gives it.
 
     def __len__(self) -> int:
         return len(self.keys.bounds) - 1
@@ -223,10 +224,11 @@ def select(handle: Handle, query: Query) -> Selection:
             tags.decode_joined(page.tags, len(page.numbers)) if query.tests or query.tags else []
         )
         match = np.ones(len(page.numbers), bool)
+        opened = tagging.opened_where_possible(decoded, handle.options) if query.tests else []
         for test in query.tests:
-            match[match] = [bool(test(decoded[at])) for at in np.flatnonzero(match).tolist()]
+            match[match] = [bool(test(opened[at])) for at in np.flatnonzero(match).tolist()]
         for name, found in values.items():
-            found.append(Texts.of(_tag_values(decoded, name)))
+            found.append(Texts.of(tags.value_texts(decoded, name)))
         for field, rows, extents in page.columns:
             positions = np.arange(count, count + len(match)) if rows is None else rows + count
             parts.setdefault(field.path, []).append((field, positions, extents))
@@ -242,12 +244,6 @@ def select(handle: Handle, query: Query) -> Selection:
     order = _in_order(everything, query, [page.numbers for page in pages])
     chosen = everything.take(order[np.concatenate(matches)[order]])
     return _complete(chosen, query) if query.skip_missing else chosen
-
-
-def _tag_values(decoded: list[tags.Tag], name: str) -> list[str]:
-    present = [{"": tag[name]} for tag in decoded if name in tag]
-    texts = iter(tags.encode(present))
-    return [next(texts)[4:-1] if name in tag else "" for tag in decoded]
 
 
 def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:

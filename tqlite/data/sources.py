@@ -1,11 +1,13 @@
 """One delivered field or tag of a dataset. Its layout is decided once, from the whole snapshot."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from tqlite import tagging
 from tqlite.columns import decode, fetch, tensors
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
@@ -34,14 +36,12 @@ class Source:
         return self.rows(positions)
 
 
-class JsonSource(Source):
-    def __init__(self, texts: Texts) -> None:
-        self._texts = texts
+class TagSource(Source):
+    def __init__(self, texts: Texts, allow_pickle: bool) -> None:
+        self._texts, self._open_raw = texts, functools.partial(tagging.open_raw, allow_pickle)
 
     def rows(self, positions: Ints) -> list[Any]:
-        return [
-            tag[""] for tag in tags.decode([f'{{"":{text}}}' for text in self._texts.at(positions)])
-        ]
+        return tags.values_of(self._texts.at(positions), self._open_raw)
 
 
 class NumberSource(Source):
@@ -56,8 +56,8 @@ class NumberSource(Source):
         return torch.from_numpy(self._numbers.take(positions))
 
 
-def tag_source(texts: Texts) -> Source:
-    general, parts, count = JsonSource(texts), [], len(texts.bounds) - 1
+def tag_source(texts: Texts, allow_pickle: bool) -> Source:
+    general, parts, count = TagSource(texts, allow_pickle), [], len(texts.bounds) - 1
     for start in range(0, count, 1 << 16):
         values = general.rows(np.arange(start, min(count, start + (1 << 16))))
         if not set(map(type, values)) <= {bool, int, float}:

@@ -80,9 +80,11 @@ class View:
             raise InvalidTypeError(
                 "a stored view cannot hold a function; give where as text or a mapping"
             )
-        where = (
-            tag_codec.normalise([self.where])[0] if isinstance(self.where, Mapping) else self.where
-        )
+        where = self.where
+        if isinstance(where, Mapping):
+            [where] = tag_codec.normalise([where])
+            if type(where) is tag_codec.Extended:
+                raise InvalidTypeError("a stored view's where can hold only JSON values")
         picks = [
             [
                 new,

@@ -19,6 +19,7 @@ from tqlite.errors import InvalidInputError, brief
 from tqlite.values import names, shapes, tags
 from tqlite.values.blocks import BLOCK_BYTES, Block
 from tqlite.values.layouts import NO_FIELDS, Layout, layout_of
+from tqlite.values.tags import Encode
 
 MAX_FIELDS = 4096
 
@@ -41,7 +42,13 @@ class Put:
     cleared: bool = False
 
     @classmethod
-    def checked(cls, keys: Any, partition: Any, given_tags: Any = None) -> "Put":
+    def checked(
+        cls,
+        keys: Any,
+        partition: Any,
+        given_tags: Any = None,
+        any_object: Encode | None = None,
+    ) -> "Put":
         partition = names.check_name(partition, "partition")
         keys = names.check_keys(keys)
         names.check_distinct(keys, "key")
@@ -56,7 +63,7 @@ class Put:
                 f"the length of keys ({len(keys)}) does not match the length of tags "
                 f"({len(given_tags)})"
             )
-        normal = tags.normalise(given_tags)
+        normal = tags.normalise(given_tags, any_object)
         return cls(partition, keys, normal, tags.encode(normal))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from tqlite import kv
+from tqlite import kv, tagging
 from tqlite.asynchronous import twin
 from tqlite.catalog import queries, tasks
 from tqlite.catalog.changes import Changes
@@ -74,7 +74,7 @@ class TransferQueueClient:
             return (
                 (BatchMeta() if polling else None)
                 if rows is None
-                else indexes.meta_of(partition, rows, fields, ready=True)
+                else indexes.meta_of(self._handle, partition, rows, fields, ready=True)
             )
 
         return (
@@ -116,6 +116,7 @@ class TransferQueueClient:
         )
         if mode == "insert":
             meta = indexes.meta_of(
+                self._handle,
                 partition,
                 self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows,
                 [],
@@ -132,6 +133,7 @@ class TransferQueueClient:
             name for name in fields if any(name in layout.names for layout in set(rows.layouts))
         ]
         return indexes.meta_of(
+            self._handle,
             partition,
             rows,
             present,
@@ -177,7 +179,9 @@ class TransferQueueClient:
                 self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser
             )
             rows = self._handle.put(put).rows
-            return indexes.meta_of(partition_id, rows, kv.common_names(rows.layouts), ready=True)
+            return indexes.meta_of(
+                self._handle, partition_id, rows, kv.common_names(rows.layouts), ready=True
+            )
         if not metadata:
             raise InvalidInputError("metadata cannot be empty")
         columns = encode.batch_columns(data, metadata.size)
@@ -206,6 +210,7 @@ class TransferQueueClient:
                 self.kv_retrieve_keys(ids, partition),
                 partition,
                 [meta.custom_meta[at] for at in positions],
+                tagging.encoder(self._handle.options),
             )
             own = columns if len(ids) == meta.size else parser.some_rows(columns, positions)
             put.ids, put.blocks = (
@@ -270,7 +275,7 @@ class TransferQueueClient:
         if len(rows.keys) < len(keys):
             raise kv.keys_not_found(partition, keys, rows.keys)
         fields = kv.common_names(rows.layouts)
-        return indexes.meta_of(partition, rows, fields, ready=bool(fields))
+        return indexes.meta_of(self._handle, partition, rows, fields, ready=bool(fields))
 
     def kv_retrieve_keys(self, global_indexes: int | Sequence[int], partition_id: str) -> list[str]:
         ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]

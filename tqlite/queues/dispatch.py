@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqlite import kv
+from tqlite import kv, tagging
 from tqlite.catalog import queries, tasks
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
@@ -59,7 +59,8 @@ class Request:
     def get_custom_meta(self, indexes: Sequence[int]) -> dict[int, tags.Tag]:
         """Samplers get this object as `partition`, to read tags with."""
         rows = self.handle.read(rows_by_ids, self.partition_id, indexes)
-        return dict(zip(rows.ids, tags.decode(rows.tags), strict=True))
+        opened = tagging.opened_where_possible(tags.decode(rows.tags), self.handle.options)
+        return dict(zip(rows.ids, opened, strict=True))
 
     def attempt(self) -> Rows | None:
         """The next batch, now marked as consumed, or None if it is not ready."""

@@ -5,24 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from tqlite import kv
+from tqlite import kv, tagging
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.changes import stale
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
 from tqlite.catalog.schema import LIVE
+from tqlite.engine.handle import Handle
 from tqlite.queues import schemas
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.values import tags
 from tqlite.values.layouts import joined
 
 
-def meta_of(partition: str, rows: Rows, fields: Sequence[str], *, ready: Any) -> BatchMeta:
+def meta_of(
+    handle: Handle, partition: str, rows: Rows, fields: Sequence[str], *, ready: Any
+) -> BatchMeta:
     count, meta = len(rows.keys), BatchMeta()
     if count:
         meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
         meta.field_schema = schemas.of_table(rows.table(), fields)
-        meta.custom_meta = tags.decode(rows.tags)
+        meta.custom_meta = tagging.opened_where_possible(tags.decode(rows.tags), handle.options)
         meta.production_status = np.full(count, ready, np.int8)
     return meta
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
-from tqlite.values.tags import Tag, normalise
+from tqlite.values.tags import Copier, Tag
 
 Where = Mapping[str, Any] | Callable[[Tag], Any] | str | None
 Test = Callable[[Tag], Any]
@@ -34,12 +34,29 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 }
 
 
+class _Sequence(list[Any]):
+    """Equal to a list or a tuple of the same items, since a tag may hold a tuple as either."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _comparable(item) for name, item in value.items()}
+    return _Sequence(map(_comparable, value)) if isinstance(value, list | tuple) else value
+
+
 def compile_where(where: Where) -> Test | None:
     """A function whose result is truthy for the tags that match, or None for no filter."""
     if where is None or callable(where):
         return where
     if isinstance(where, Mapping):
-        wanted = normalise([where])[0].items()
+        plain = Copier(any_object=True).copy(dict(where))
+        wanted = {name: _comparable(value) for name, value in plain.items()}.items()
         return lambda tag: wanted <= tag.items()
     if not isinstance(where, str):
         raise InvalidTypeError(f"where must be a mapping, a function or text, not {brief(where)}")
@@ -101,8 +118,8 @@ def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
 def _guarded(compare: Callable[[Any, Any], Any], left: Test, right: Test) -> Test:
     def test(tag: Tag) -> Any:
         try:
-            return compare(left(tag), right(tag))
-        except (LookupError, TypeError):
+            return bool(compare(left(tag), right(tag)))
+        except (LookupError, TypeError, ValueError, RuntimeError):  # The last two are of arrays.
             return None
 
     return test
@@ -144,7 +161,7 @@ def _lookup(node: ast.expr) -> Test:
 
 def _literal(node: ast.expr) -> Any:
     if isinstance(node, ast.Tuple | ast.List | ast.Set):
-        return [_literal(item) for item in node.elts]  # As tags hold them.
+        return _Sequence(map(_literal, node.elts))
     if isinstance(node, ast.Name) and node.id in _WORDS:
         return _WORDS[node.id]
     if isinstance(node, ast.Constant) and isinstance(node.value, str | int | float | None):
