@@ -283,3 +283,12 @@ def test_streaming_yields_micro_batches_until_all_is_consumed(connect, monkeypat
         )
     loader.reset()
     assert len(list(loader)) == len(seen) == 6
+
+
+def test_a_meta_that_crossed_ray_can_be_changed(connect):
+    client, buffers = connect(), []
+    meta = client.get_meta(["x"], 2, "p", mode="insert")
+    sent = pickle.dumps(meta, 5, buffer_callback=buffers.append)
+    for change in (client.put, lambda data, meta: meta.add_fields(data)):
+        arrived = pickle.loads(sent, buffers=map(bytes, buffers))
+        assert change(batch([1, 2]), arrived).is_ready

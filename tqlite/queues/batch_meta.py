@@ -55,6 +55,10 @@ class BatchMeta:
         for what, values in sized.items():
             self._check_length(what, len(values))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.production_status = np.array(self.production_status)  # Ray delivers it read-only.
+
     def _check_length(self, what: str, length: int) -> None:
         if length != self.size:
             raise InvalidInputError(
