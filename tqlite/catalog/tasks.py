@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tqlite.catalog import batches, queries
-from tqlite.catalog.changes import OF_PARTITION, Changes
+from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.schema import ID_MASK, rows_of
 
@@ -69,11 +69,15 @@ def consume(changes: Changes, part: int, name: str, ids: Collection[int]) -> Tas
 
 
 def reset(changes: Changes, part: int, name: str | None) -> None:
+    """Grants stay, so that each rank is given its own batches again, but they reserve nothing."""
     changes.note_unsynced()
-    named = "AND (?2 IS NULL OR name = ?2)"
-    for table in ("pending", "grants"):
-        changes.db.execute(f"DELETE FROM {table} WHERE {OF_PARTITION[:-1]} {named})", (part, name))
-    changes.db.execute(f"DELETE FROM tasks WHERE part = ?1 {named}", (part, name))
+    tasks = "SELECT id FROM tasks WHERE part = :part AND (:name IS NULL OR name = :name)"
+    for sql in (
+        f"DELETE FROM pending WHERE task IN ({tasks})",
+        f"UPDATE grants SET taken = 1 WHERE task IN ({tasks})",
+        f"UPDATE tasks SET seen = 0 WHERE id IN ({tasks})",
+    ):
+        changes.db.execute(sql, {"part": part, "name": name})
 
 
 def grants(db: Database, task: Task, batch: str) -> dict[str, list[int]]:
