@@ -33,7 +33,7 @@ def load():
 
 def take(task: str, partition: str, fields: list[str], count: int):
     client = tq.get_client()
-    meta = client.get_meta(fields, count, partition, task_name=task)  # Waits until they exist.
+    meta = client.get_meta(fields, count, partition, task_name=task, timeout=600)
     return meta, client.get_data(meta)
 
 

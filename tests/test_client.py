@@ -292,3 +292,78 @@ def test_a_meta_that_crossed_ray_can_be_changed(connect):
     for change in (client.put, lambda data, meta: meta.add_fields(data)):
         arrived = pickle.loads(sent, buffers=map(bytes, buffers))
         assert change(batch([1, 2]), arrived).is_ready
+
+
+def test_tags_that_a_meta_has_lost_are_removed_and_those_of_others_stay(connect):
+    client = connect()
+    tq.kv_batch_put(["a", "b"], "p", batch([1, 2]), [{"n": 1, "old": 1}] * 2)
+    meta = client.kv_retrieve_meta(["a", "b"], "p")
+    tq.kv_batch_put(["a", "b"], "p", tags=[{"n": 2, "other": 1}] * 2)
+    del meta.custom_meta[0]["old"]
+    client.put(batch([3, 4], "y"), meta)
+    assert tq.kv_list()["p"] == {"a": {"n": 1, "other": 1}, "b": {"n": 1, "old": 1, "other": 1}}
+    meta.clear_custom_meta()
+    meta.update_custom_meta([{}, {"new": 1}])
+    client.set_custom_meta(pickle.loads(pickle.dumps(BatchMeta.concat(meta.chunk(2)))))
+    assert tq.kv_list()["p"] == {"a": {}, "b": {"new": 1}}
+
+
+def test_a_put_may_repeat_an_index(connect):
+    client = connect()
+    repeated = client.put(batch([1, 2]), partition_id="p").select_samples([0, 1, 0])
+    data = batch([3, 4, 5], "y").set("r", jagged(torch.ones(n) for n in (1, 2, 3)))
+    got = client.get_data(client.put(data, repeated))
+    assert (got["y"].tolist(), got["r"].offsets().diff().tolist()) == ([5, 4, 5], [3, 2, 3])
+
+
+def test_a_field_that_was_put_nested_or_has_varied_is_nested_in_every_meta(connect):
+    client, alike = connect(), torch.ones(2, 3)
+    data = TensorDict({"nested": jagged(alike), "dense": alike, "varied": alike}, [2])
+    first = client.put(data, partition_id="p")
+    client.put(data.clone().set("varied", torch.ones(2, 4)), partition_id="p")
+    fetched = client.get_meta(first.field_names, 2, "p", task_name="t")
+    for meta, nested in ((first, ["nested"]), (fetched, ["nested", "varied"])):
+        assert [name for name in meta.field_names if meta.field_schema[name]["is_nested"]] == nested
+        assert meta.get_shapes("nested") == [(3,), (3,)]
+
+
+def test_production_status_outlasts_the_samples(connect):
+    client = connect()
+    client.clear_samples(client.put(batch([1, 2]), partition_id="p"))
+    indexes, produced = client.get_production_status(["x"], "p")
+    assert (indexes.shape, produced.shape) == ((0,), (0, 1))
+    assert [client.check_production_status([name], "p") for name in "xy"] == [True, False]
+    assert client.get_production_status(["y"], "p") == (None, None)
+    assert not client.check_consumption_status("t", "p")
+
+
+@pytest.mark.parametrize("sampler", [tq.RankAwareSampler(), tq.SeqlenBalancedSampler(dp_size=2)])
+def test_a_reset_replays_each_ranks_own_batches(connect, sampler):
+    client = connect(sampler=sampler)
+    client.put(batch(range(8)), partition_id="p")
+    asks = [{"dp_rank": rank, "batch_index": step} for step in (0, 1) for rank in (0, 1)]
+    first = [take(client, 2, **ask) for ask in asks]
+    client.reset_consumption("p")
+    assert not client.check_consumption_status("t", "p")
+    assert [take(client, 2, **ask) for ask in asks[::-1]] == first[::-1]
+    assert client.check_consumption_status("t", "p")
+
+
+class Picky(tq.BaseSampler):
+    def sample(self, ready_indexes, batch_size, *args, **kwargs):
+        raise LookupError("nothing good")
+
+
+def test_drain_loops_end_on_the_errors_of_transfer_queue(connect, monkeypatch):
+    monkeypatch.setenv("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", "0.05")
+    client = connect(polling_mode=False, sampler=Picky)
+    meta = client.put(batch([1]), partition_id="p")
+    with pytest.raises(RuntimeError, match="Timeout"):
+        take(client, 2)
+    with pytest.raises(RuntimeError, match="Picky failed with LookupError: nothing good"):
+        take(client, 1)
+    client.clear_partition("p")
+    with pytest.raises(KeyError, match=r"^samples with indexes"):
+        client.get_data(meta)
+    with pytest.raises(RuntimeError, match="not found"):
+        client.get_meta(["x"], 1, "p", mode="force_fetch")

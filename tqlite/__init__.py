@@ -18,7 +18,7 @@ _MODULES = {
     "errors": (
         "AlreadyExistsError ClosedError DamagedError DiskError FieldNotFoundError "
         "FormatError InvalidInputError InvalidTypeError KeyNotFoundError "
-        "PickleNotAllowedError ReadOnlyError SnapshotError StoreNotFoundError "
+        "PickleNotAllowedError ReadOnlyError SamplerError SnapshotError StoreNotFoundError "
         "TqliteError WaitTimeoutError WriterConflictError"
     ),
     "functions": (

@@ -19,6 +19,7 @@ from tqlite.errors import (
     KeyNotFoundError as KeyNotFoundError,
     PickleNotAllowedError as PickleNotAllowedError,
     ReadOnlyError as ReadOnlyError,
+    SamplerError as SamplerError,
     SnapshotError as SnapshotError,
     StoreNotFoundError as StoreNotFoundError,
     TqliteError as TqliteError,

@@ -19,8 +19,10 @@ class PickleNotAllowedError(InvalidTypeError):
     """A value needs pickle, which the store's options do not allow."""
 
 
-class KeyNotFoundError(TqliteError, ValueError):
+class KeyNotFoundError(TqliteError, ValueError, KeyError, RuntimeError):
     """A key, a sample index, a partition, a view or a buffer does not exist."""
+
+    __str__ = Exception.__str__  # A KeyError would print its message in quotes.
 
 
 class FieldNotFoundError(TqliteError, ValueError):
@@ -35,7 +37,11 @@ class ClosedError(TqliteError, ValueError, RuntimeError):
     """The store is closed or was never opened, or the buffer was deleted."""
 
 
-class WaitTimeoutError(TqliteError, TimeoutError):
+class SamplerError(InvalidInputError, RuntimeError):
+    """A task queue's sampler raised an error, which is this one's cause."""
+
+
+class WaitTimeoutError(TqliteError, TimeoutError, RuntimeError):
     """The samples did not arrive in time."""
 
 

@@ -65,7 +65,7 @@ class KVBatchMeta:
         """A new meta with these keys, in this order."""
         position = {key: at for at, key in enumerate(self.keys)}
         if missing := [key for key in keys_to_select if key not in position]:
-            raise _NotInBatchError(f"keys {listed(missing)} were not found in this batch")
+            raise KeyNotFoundError(f"keys {listed(missing)} were not found in this batch")
         return self._at([position[key] for key in keys_to_select])
 
     def reorder(self, indexes: Sequence[int]) -> None:
@@ -97,10 +97,6 @@ class KVBatchMeta:
         tags = [tag for part in parts for tag in part.tags]
         extra_info = merged_info(part.extra_info or {} for part in parts)
         return cls(keys, tags, first.partition_id, first.fields, extra_info)
-
-
-class _NotInBatchError(KeyNotFoundError, RuntimeError):
-    """TransferQueue raises a `RuntimeError` here."""
 
 
 def copied_tags(tags: Iterable[Any]) -> list[dict[str, Any]]:

@@ -30,6 +30,8 @@ class Staged:
     shapes: shapes.Seen
     ids: Sequence[int] | None = None  # If given, the keys must still be these very samples.
     cleared: bool = False  # Add them as cleared samples, beside any live ones with these keys.
+    # The tags that these were made from: names that they have lost are removed. None removes all.
+    tags_read: Sequence[str | None] | None = None
 
 
 class Stored(NamedTuple):
@@ -118,7 +120,7 @@ class Changes:
         fresh = range(first, first + len(staged.keys) - len(old.keys))
         self.next_sample += len(fresh)
         rows = Rows(fresh, staged.keys, staged.tag_texts, staged.layouts, staged.extents)
-        stored = _merged(old, rows, staged.tags) if old.keys else Stored(rows, staged.tags)
+        stored = _merged(old, rows, staged) if old.keys else Stored(rows, staged.tags)
         if old.keys and not self.durable:  # What a power cut would return the rows to.
             sql = (
                 "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ?1 AND row IN "
@@ -287,8 +289,9 @@ def _combined(puts: Sequence[Staged]) -> Staged:
     return whole
 
 
-def _merged(old: Rows, new: Rows, new_tags: list[Tag]) -> Stored:
+def _merged(old: Rows, new: Rows, staged: Staged) -> Stored:
     """Lay a put over the samples that exist. `new.numbers` holds the numbers for the others."""
+    new_tags = staged.tags
     fresh, numbers = iter(new.numbers), []
     merged_tags, texts = list(new_tags), list(new.tags)
     layouts, extents = list(new.layouts), list(new.extents)
@@ -303,8 +306,9 @@ def _merged(old: Rows, new: Rows, new_tags: list[Tag]) -> Stored:
             continue
         number, texts[at], merged_tags[at], layout, packed = found[key]
         numbers.append(number)
-        if new_tags[at]:
-            merged_tags[at] = tags.merged(merged_tags[at], new_tags[at])
+        read = tags.EMPTY if staged.tags_read is None else staged.tags_read[at]
+        if new_tags[at] or read != tags.EMPTY:
+            merged_tags[at] = tags.merged(merged_tags[at], new_tags[at], read)
             changed.append(at)
         layouts[at], build = merger(layout, layouts[at])
         extents[at] = build(packed, extents[at])

@@ -2,6 +2,7 @@
 small read does; tests/test_shortcuts.py compares each shortcut with the public route."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -37,6 +38,14 @@ def jagged_parts(nested: Any) -> tuple[torch.Tensor, list[int], list[int] | None
     """
     lengths = None if nested._lengths is None else nested._lengths.tolist()
     return nested._values, nested._offsets.tolist(), lengths, nested._ragged_idx - 1
+
+
+def jagged_shapes(nested: Any) -> list[tuple[int, ...]]:
+    """Of its rows, without making them."""
+    values, offsets, holes, ragged = jagged_parts(nested)
+    lengths = holes or [end - start for start, end in itertools.pairwise(offsets)]
+    before, after = tuple(values.shape[:ragged]), tuple(values.shape[ragged + 1 :])
+    return [(*before, length, *after) for length in lengths]
 
 
 def jagged_values(nested: Any) -> torch.Tensor:

@@ -40,6 +40,7 @@ class Put:
     blocks: Iterable[Block] = ()
     ids: Sequence[int] | None = None  # See `Staged`.
     cleared: bool = False
+    tags_read: Sequence[str | None] | None = None
 
     @classmethod
     def checked(
@@ -78,8 +79,7 @@ def stage(core: Core, put: Put, lease: Lease, *, durable: bool) -> Staged:
     waiting: list[Block] = []
     held, limit = 0, min(BLOCK_BYTES, core.appender.limit)
     for block in put.blocks:
-        if len(block.dims) > 1:
-            shapes.observe(seen, block)
+        shapes.observe(seen, block)
         waiting.append(block)
         held += sum(map(len, block.data))
         if held >= limit:
@@ -99,6 +99,7 @@ def stage(core: Core, put: Put, lease: Lease, *, durable: bool) -> Staged:
         seen,
         put.ids,
         put.cleared,
+        put.tags_read,
     )
 
 

@@ -25,7 +25,7 @@ def _pace(handle: Handle, timeout: float | None, what: str) -> Iterator[float]:
             yield 0.0
         now = time.monotonic()
         if deadline is not None and now >= deadline:
-            raise WaitTimeoutError(f"timed out after {timeout} s waiting for {what}")
+            raise WaitTimeoutError(f"Timeout: timed out after {timeout} s waiting for {what}")
         remote = handle.core.host.shared and not handle.core.host.writing
         # A look that took long earns as long a rest, so that waiters leave the writers room.
         rest = _REMOTE_POLL if remote else max(pause, now - started)

@@ -11,6 +11,7 @@ import numpy as np
 from tqlite.errors import InvalidInputError, listed
 from tqlite.meta import copied_tags, even_parts, merged_info, permutation
 from tqlite.queues.schemas import SHAPES, Schema, concatenated, of_columns, rows_of, shapes_of
+from tqlite.values import tags
 
 
 class SampleView(NamedTuple):
@@ -43,6 +44,8 @@ class BatchMeta:
         self.custom_meta = (
             list(map(dict, custom_meta)) if custom_meta else [{} for _ in range(self.size)]
         )
+        # Each tag's text as it was read, or None once cleared: what is gone since is removed.
+        self._tags_read: list[str | None] = [tags.EMPTY] * self.size
         sized = {
             name: getattr(self, name)
             for name in ("partition_ids", "production_status", "custom_meta")
@@ -134,7 +137,10 @@ class BatchMeta:
                 own.update(new)
 
     def clear_custom_meta(self) -> None:
+        """Empty this object's tags. `client.set_custom_meta` or `client.put` then empties the
+        stored ones."""
         self.custom_meta = [{} for _ in range(self.size)]
+        self._tags_read = [None] * self.size
 
     def add_fields(self, tensor_dict: Any, set_all_ready: bool = True) -> "BatchMeta":
         if tensor_dict.batch_size[0]:
@@ -147,7 +153,7 @@ class BatchMeta:
         at = [int(index) for index in sample_indices]
         if at and not 0 <= min(at) <= max(at) < self.size:
             raise InvalidInputError(f"sample indices must be in range [0, {self.size})")
-        return BatchMeta(
+        made = BatchMeta(
             [self.global_indexes[n] for n in at],
             [self.partition_ids[n] for n in at],
             rows_of(self.field_schema, at),
@@ -155,6 +161,8 @@ class BatchMeta:
             self.extra_info,
             copied_tags(self.custom_meta[n] for n in at),
         )
+        made._tags_read = [self._tags_read[n] for n in at]
+        return made
 
     def copy(self) -> "BatchMeta":
         made = self.select_samples(range(self.size))
@@ -211,7 +219,7 @@ class BatchMeta:
         parts = [part for part in data if part]
         if not parts:
             return cls()
-        return cls(
+        made = cls(
             [index for part in parts for index in part.global_indexes],
             [partition for part in parts for partition in part.partition_ids],
             concatenated([(part.field_schema, part.size) for part in parts], validate=validate),
@@ -219,6 +227,8 @@ class BatchMeta:
             merged_info(part.extra_info for part in parts),
             [tag for part in parts for tag in part.custom_meta],
         )
+        made._tags_read = [text for part in parts for text in part._tags_read]
+        return made
 
 
 class _Samples(Sequence[SampleView]):

@@ -12,7 +12,6 @@ from tqlite import kv, tagging
 from tqlite.asynchronous import twin
 from tqlite.catalog import queries, tasks
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.queries import Rows
 from tqlite.columns import encode, parser
 from tqlite.current import current_store
 from tqlite.engine import waiting
@@ -80,7 +79,7 @@ class TransferQueueClient:
         return (
             attempt,
             f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition "
-            f"{partition!r}",
+            f"{partition!r}; to wait longer, pass timeout= (math.inf waits for good)",
         )
 
     def get_meta(
@@ -96,9 +95,10 @@ class TransferQueueClient:
     ) -> BatchMeta:
         """The next samples that have `data_fields` and that `task_name` has not had yet.
 
-        With too few, it waits, or in polling mode returns an empty meta. Mode "force_fetch" lists
-        the whole partition and consumes nothing; "insert" makes `batch_size` empty samples to put
-        into.
+        With too few, it returns an empty meta in polling mode. Otherwise it waits, and raises
+        `WaitTimeoutError` after `timeout` seconds (5 by default, as in TransferQueue). Mode
+        "force_fetch" lists the whole partition and consumes nothing; "insert" makes `batch_size`
+        empty samples to put into.
         """
         if mode == "fetch":
             attempt, what = self._request(
@@ -166,8 +166,8 @@ class TransferQueueClient:
         partition_id: str | None = None,
         data_parser: kv.Parser = None,
     ) -> BatchMeta:
-        """Add fields to the samples of `metadata`, or without it put new samples under
-        made-up"""
+        """Add fields to the samples of `metadata`, or without it put new samples under made-up
+        keys. Returns the meta, with the fields added."""
         if metadata is None:
             if partition_id is None:
                 raise InvalidInputError("partition_id must be provided if metadata is not given")
@@ -187,41 +187,52 @@ class TransferQueueClient:
         columns = encode.batch_columns(data, metadata.size)
         if data_parser is not None:
             columns = parser.parse(columns, metadata.size, data_parser)
-        updated = self._update(metadata, columns)
-        metadata.field_schema |= (
-            schemas.of_table(updated.table(), columns)
-            if updated
-            else schemas.of_columns(columns, metadata.size)
-        )
+        self._update(metadata, columns)
+        metadata.field_schema |= schemas.of_columns(columns, metadata.size)
         metadata.production_status[:] = 1
         return metadata
 
     def set_custom_meta(self, metadata: BatchMeta) -> None:
-        """Merge the meta's `custom_meta` into its samples' tags."""
+        """Store the meta's `custom_meta` as its samples' tags.
+
+        Names that others have added since the meta was read stay, unless `clear_custom_meta` was
+        called on it.
+        """
         if metadata:
             self._update(metadata, {})
 
-    def _update(self, meta: BatchMeta, columns: encode.Columns) -> Rows | None:
-        """Returns the rows as it left them, if they are of one partition."""
-        puts = []
-        for partition, positions in meta.positions_by_partition().items():
-            ids = [meta.global_indexes[at] for at in positions]
-            put = Put.checked(
-                self.kv_retrieve_keys(ids, partition),
-                partition,
-                [meta.custom_meta[at] for at in positions],
-                tagging.encoder(self._handle.options),
-            )
-            own = columns if len(ids) == meta.size else parser.some_rows(columns, positions)
-            put.ids, put.blocks = (
-                ids,
-                encode.blocks(own, self._handle.options.pickling),
-            )
-            puts.append(put)
+    def _update(self, meta: BatchMeta, columns: encode.Columns) -> None:
+        puts = [
+            self._put_at(meta, partition, positions, columns)
+            for partition, positions in meta.positions_by_partition().items()
+        ]
         if len(puts) == 1:
-            return self._handle.put(puts[0]).rows
-        self._handle.put_stream(puts)
-        return None
+            self._handle.put(puts[0])
+        else:
+            self._handle.put_stream(puts)
+        written = {
+            (put.partition, id): text
+            for put in puts
+            for id, text in zip(put.ids or (), put.tag_texts, strict=True)
+        }
+        samples = zip(meta.partition_ids, meta.global_indexes, strict=True)
+        meta._tags_read = [written[sample] for sample in samples]
+
+    def _put_at(
+        self, meta: BatchMeta, partition: str, positions: list[int], columns: encode.Columns
+    ) -> Put:
+        """The put for those of a meta's rows. Of rows that repeat an index, the last counts."""
+        last = {meta.global_indexes[at]: at for at in positions}
+        ids, positions = list(last), list(last.values())
+        options = self._handle.options
+        keys = self.kv_retrieve_keys(ids, partition)
+        tags = [meta.custom_meta[at] for at in positions]
+        put = Put.checked(keys, partition, tags, tagging.encoder(options))
+        put.ids, put.tags_read = ids, [meta._tags_read[at] for at in positions]
+        if len(ids) < meta.size:
+            columns = parser.some_rows(columns, positions)
+        put.blocks = encode.blocks(columns, options.pickling)
+        return put
 
     def get_data(self, metadata: BatchMeta) -> TensorDict:
         """The meta's fields of its samples. An error if any was cleared."""
@@ -292,7 +303,7 @@ class TransferQueueClient:
         return self._handle.read(status.production, partition_id, _fields(data_fields))
 
     def check_production_status(self, data_fields: Sequence[str], partition_id: str) -> bool:
-        """Whether the partition has samples, and all have these fields."""
+        """Whether these fields were ever put into the partition, and all its samples have them."""
         return self._handle.read(status.all_produced, partition_id, _fields(data_fields))
 
     def get_consumption_status(self, task_name: str, partition_id: str) -> status.Status:
@@ -304,7 +315,8 @@ class TransferQueueClient:
         return self._handle.read(status.all_consumed, partition_id, task_name)
 
     def reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
-        """Let one task, or every task, have the partition's samples again."""
+        """Let one task, or every task, have the partition's samples again. A rank that asks for a
+        `batch_index` that it had before gets the same batch."""
 
         def change(changes: Changes) -> None:
             if found := queries.partition(changes.db, partition_id):
@@ -330,9 +342,12 @@ class TransferQueueClient:
     async_reset_consumption = twin(reset_consumption)
 
 
-def _timeout(given: float | None) -> float | None:
-    default = os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT")
-    return float(default) if given is None and default else given
+def _timeout(given: float | None) -> float:
+    """TransferQueue gives up after one sleep of its check interval, and drain loops end on that."""
+    if given is not None:
+        return given
+    interval = os.environ.get("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", 5)
+    return float(os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT") or interval)
 
 
 def _new_keys(count: int) -> list[str]:

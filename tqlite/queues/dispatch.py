@@ -1,8 +1,9 @@
 """Handing a task its next samples, each once, whichever processes compete for them."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
 from tqlite.engine.handle import Handle
-from tqlite.errors import InvalidInputError, listed
+from tqlite.errors import SamplerError, listed
 from tqlite.queues import settings
 from tqlite.queues.indexes import rows_by_ids
 from tqlite.queues.samplers import BUILT_IN, BaseSampler, RememberingSampler
@@ -54,7 +55,19 @@ class Request:
     def __post_init__(self) -> None:
         self._rank = self._batch = None
         if isinstance(self.sampler, RememberingSampler) and type(self.sampler) in BUILT_IN.values():
-            self._rank, self._batch = self.sampler.rank_and_batch(self.config)
+            with self._in_sampler():
+                self._rank, self._batch = self.sampler.rank_and_batch(self.config)
+
+    @contextlib.contextmanager
+    def _in_sampler(self) -> Iterator[None]:
+        """TransferQueue reports what a sampler raises as a RuntimeError, and loops end on that."""
+        try:
+            yield
+        except OSError:
+            raise
+        except Exception as error:
+            sampler, kind = type(self.sampler).__name__, type(error).__name__
+            raise SamplerError(f"{sampler} failed with {kind}: {error}") from error
 
     def get_custom_meta(self, indexes: Sequence[int]) -> dict[int, tags.Tag]:
         """Samplers get this object as `partition`, to read tags with."""
@@ -107,7 +120,8 @@ class Request:
                 else {}
             )
             if isinstance(self.sampler, RememberingSampler):
-                dealt = self.sampler.deal(offer.ready, self.batch_size, self._rank, self)
+                with self._in_sampler():
+                    dealt = self.sampler.deal(offer.ready, self.batch_size, self._rank, self)
             if dealt:
                 grants = (
                     {} if self._rank is None else {_name(rank): ids for rank, ids in dealt.items()}
@@ -124,16 +138,15 @@ class Request:
             self.partition_id, self.task, self.config
         ):
             return None
-        chosen, consumed = (
-            [int(id) for id in ids]
-            for ids in sampler(list(offer.ready), self.batch_size, partition=self, **self.config)
-        )
+        with self._in_sampler():
+            choice = sampler(list(offer.ready), self.batch_size, partition=self, **self.config)
+            chosen, consumed = (list(map(int, ids)) for ids in choice)
         after = settings.pack(self.handle, sampler.save_checkpoint())
         if strangers := sorted({*chosen, *consumed}.difference(offer.ready)):
             if len(self.handle.read(rows_by_ids, self.partition_id, strangers).keys) < len(
                 strangers
             ):
-                raise InvalidInputError(
+                raise SamplerError(
                     f"the sampler chose indexes {listed(strangers)}, and not all of them exist"
                 )
         if not chosen and after == before:

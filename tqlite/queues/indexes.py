@@ -12,6 +12,7 @@ from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
 from tqlite.catalog.schema import LIVE
 from tqlite.engine.handle import Handle
+from tqlite.engine.scans import find_partition
 from tqlite.queues import schemas
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.values import tags
@@ -24,15 +25,21 @@ def meta_of(
     count, meta = len(rows.keys), BatchMeta()
     if count:
         meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
-        meta.field_schema = schemas.of_table(rows.table(), fields)
+        seen = handle.read(_seen_shapes, partition)
+        meta.field_schema = schemas.of_table(rows.table(), fields, seen)
         meta.custom_meta = tagging.opened_where_possible(tags.decode(rows.tags), handle.options)
+        meta._tags_read = list(rows.tags)
         meta.production_status = np.full(count, ready, np.int8)
     return meta
 
 
-def all_rows(db: Database, partition: str) -> Rows:
+def _seen_shapes(db: Database, partition: str) -> str:
     found = queries.partition(db, partition)
-    return queries.page(db, found.id, LIVE, limit=-1) if found else Rows()
+    return found.shapes if found else "[]"
+
+
+def all_rows(db: Database, partition: str) -> Rows:
+    return queries.page(db, find_partition(db, partition).id, LIVE, limit=-1)
 
 
 def rows_by_ids(db: Database, partition: str, ids: Sequence[int]) -> Rows:
@@ -58,6 +65,5 @@ def plan(db: Database, meta: BatchMeta) -> kv.Plan:
             for at, sample in zip(positions, zip(*found, strict=True), strict=True):
                 samples[at] = sample
         rows = Rows(*zip(*samples, strict=True))
-    described = queries.partition(db, first)
     extents = bulk.Extents(rows.layouts, joined(rows.extents))
-    return kv.Plan(rows.keys, extents, first, described.shapes if described else "[]")
+    return kv.Plan(rows.keys, extents, first, _seen_shapes(db, first))

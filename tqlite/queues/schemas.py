@@ -9,6 +9,7 @@ from tqlite.columns import encode, shortcuts, tensors
 from tqlite.disk.memory import uniform
 from tqlite.disk.segments import SHAPE
 from tqlite.errors import InvalidInputError
+from tqlite.values import shapes as seen_shapes
 from tqlite.values.layouts import Table
 
 SHAPES = "per_sample_shapes"
@@ -28,7 +29,9 @@ def entry(
     return described if shapes is None else {**described, SHAPES: shapes}
 
 
-def of_table(table: Table, names: Iterable[str]) -> Schema:
+def of_table(table: Table, names: Iterable[str], seen: str) -> Schema:
+    """`seen` is what the partition has seen of shapes. As in TransferQueue, a field that was put
+    nested or has varied is nested in every batch, also in one whose rows are alike."""
     schema = {}
     for name in names:
         columns = table.columns((name,))
@@ -37,7 +40,7 @@ def of_table(table: Table, names: Iterable[str]) -> Schema:
             continue
         field, shapes = columns[0].field, columns[0].extents[:, SHAPE:]
         dtype = tensors.dtype_named(field.dtype, field.itemsize)[0]
-        if uniform(shapes):
+        if uniform(shapes) and not seen_shapes.is_ragged(seen, field.path, field.rank):
             schema[name] = entry(dtype, torch.Size(shapes[0].tolist() or [1]))
         else:
             schema[name] = entry(dtype, None, list(zip(*shapes.T.tolist(), strict=True)))
@@ -45,15 +48,22 @@ def of_table(table: Table, names: Iterable[str]) -> Schema:
 
 
 def of_columns(data: Any, count: int) -> Schema:
-    schema = {}
-    for name, column in encode.batch_columns(data, count).items():
-        if shortcuts.is_jagged(column):
-            schema[name] = entry(column.dtype, None, [tuple(row.shape) for row in column.unbind()])
-        elif isinstance(column, torch.Tensor):
-            schema[name] = entry(column.dtype, column.shape[1:] or torch.Size([1]))
-        else:
-            schema[name] = entry(objects=True)
-    return schema
+    return {name: _of_column(column) for name, column in encode.batch_columns(data, count).items()}
+
+
+def _of_column(column: Any) -> dict[str, Any]:
+    if shortcuts.is_jagged(column):
+        return entry(column.dtype, None, shortcuts.jagged_shapes(column))
+    if isinstance(column, torch.Tensor):
+        return entry(column.dtype, column.shape[1:] or torch.Size([1]))
+    if not all(isinstance(row, torch.Tensor) for row in column):
+        return entry(objects=True)
+    if len({(row.dtype, row.ndim) for row in column}) > 1:
+        return entry(objects=True)
+    shapes = [tuple(row.shape) for row in column]
+    if len(set(shapes)) > 1:
+        return entry(column[0].dtype, None, shapes)
+    return entry(column[0].dtype, torch.Size(shapes[0] or [1]))
 
 
 def shapes_of(described: dict[str, Any], count: int) -> list[Any]:

@@ -1,7 +1,7 @@
-"""What a partition has seen of its fields' shapes, to choose the ragged dimension of equal rows.
+"""What a partition has seen of its fields, whether or not any sample still has them.
 
-For each field of rank two or more: the dimension that it was put ragged in, or None, and then its
-length in each dimension, or None where that has varied.
+For each field: the dimension that it was put ragged in, or None, and then its length in each
+dimension, or None where that has varied. This chooses the ragged dimension of rows that are alike.
 """
 
 import functools
@@ -9,27 +9,32 @@ import json
 
 from tqlite.errors import DamagedError
 from tqlite.values.blocks import Block
+from tqlite.values.layouts import OBJECT
 from tqlite.values.names import Path
 
-Seen = dict[Path, tuple[int | None, ...]]
+Entry = tuple[int | None, ...]
+Seen = dict[Path, Entry]
 
 
 def observe(seen: Seen, block: Block) -> None:
-    lengths = (dim[0] if dim.count(dim[0]) == len(dim) else None for dim in block.dims)
-    _combine(seen, block.field[0], (block.ragged, *lengths))
+    path, dtype, _, _ = block.field
+    dims = () if dtype == OBJECT else block.dims
+    lengths = [dim[0] if dim.count(dim[0]) == len(dim) else None for dim in dims]
+    seen[path] = _combined(seen.get(path), (block.ragged, *lengths))
 
 
 def add(seen: Seen, new: Seen) -> None:
     for path, entry in new.items():
-        _combine(seen, path, entry)
+        seen[path] = _combined(seen.get(path), entry)
 
 
-def _combine(seen: Seen, path: Path, new: tuple[int | None, ...]) -> None:
-    old = seen.get(path, new)
-    if old != new and len(old) == len(new):
-        same = (a if a == b else None for a, b in zip(old[1:], new[1:], strict=True))
-        new = (old[0] if new[0] is None else new[0], *same)
-    seen[path] = new
+def _combined(old: Entry | None, new: Entry) -> Entry:
+    if old is None or old == new:
+        return new
+    if len(old) != len(new):  # The latest rank counts, but a stray object or vector does not.
+        return new if len(new) > min(2, len(old)) else old
+    same = (a if a == b else None for a, b in zip(old[1:], new[1:], strict=True))
+    return (old[0] if new[0] is None else new[0], *same)
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,13 +46,30 @@ def parse(text: str) -> Seen:
 
 
 def updated(text: str, new: Seen) -> str:
-    seen = dict(parse(text))
+    old = parse(text)
+    if all(_combined(old.get(path), entry) == old.get(path) for path, entry in new.items()):
+        return text
+    seen = dict(old)
     add(seen, new)
-    return text if seen == parse(text) else json.dumps(list(seen.items()))
+    return json.dumps(list(seen.items()))
+
+
+def field_names(text: str) -> set[str]:
+    return {path[0] for path in parse(text)}
+
+
+def _ragged(text: str, path: Path, rank: int) -> int | None:
+    ragged, *lengths = parse(text).get(path, (None,))
+    if len(lengths) != rank:
+        return None
+    if ragged is None and None in lengths:
+        return lengths.index(None)
+    return ragged
+
+
+def is_ragged(text: str, path: Path, rank: int) -> bool:
+    return _ragged(text, path, rank) is not None
 
 
 def ragged_dimension(text: str, path: Path, rank: int) -> int:
-    ragged, *lengths = parse(text).get(path, (None,))
-    if len(lengths) != rank:
-        return 0
-    return ragged if ragged is not None else lengths.index(None) if None in lengths else 0
+    return _ragged(text, path, rank) or 0

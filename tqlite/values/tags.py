@@ -143,9 +143,15 @@ def from_json(value: Any) -> Any:
     return _extended(base64.b64decode(value)) if type(value) is str else value
 
 
-def merged(old: Tag, new: Tag) -> Tag:
-    kind = Extended if _any_extended([old, new]) else dict
-    return kind(old | new)
+def merged(old: Tag, new: Tag, read: str | None) -> Tag:
+    """`new` over `old`, less the names that `new` has lost since it was `read`, as that text."""
+    if read is None:
+        return new
+    tag = Extended(old | new) if _any_extended([old, new]) else old | new
+    if read != EMPTY:
+        for name in decode([read])[0].keys() - new.keys():
+            tag.pop(name, None)
+    return tag
 
 
 def opened(tags: list[Tag], open_raw: Open) -> list[Tag]:
