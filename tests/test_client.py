@@ -1,10 +1,12 @@
 """TransferQueue's client: samples by index, task queues, samplers and streaming."""
 
 import asyncio
+import inspect
 import multiprocessing
 import pickle
 import time
 
+import numpy as np
 import pytest
 import torch
 from support import Child, in_child, jagged, python, rows, same
@@ -367,3 +369,30 @@ def test_drain_loops_end_on_the_errors_of_transfer_queue(connect, monkeypatch):
         client.get_data(meta)
     with pytest.raises(RuntimeError, match="not found"):
         client.get_meta(["x"], 1, "p", mode="force_fetch")
+
+
+class Lottery(tq.BaseSampler):
+    def __init__(self):
+        super().__init__()
+        self._states["rng"] = np.random.RandomState(0)
+
+    def sample(self, ready_indexes, batch_size, *args, **kwargs):
+        return self._states["rng"].choice(ready_indexes, batch_size, replace=False).tolist(), []
+
+
+def test_a_sampler_and_its_random_state_reach_a_process_that_never_imported_it(path, tmp_path):
+    ask = (
+        "import tqlite as tq; "
+        "print(tq.get_client().get_meta(['x'], 3, 'p', 'fetch', 't').global_indexes)"
+    )
+    script = f"""
+import subprocess, sys, numpy as np, tqlite as tq
+{inspect.getsource(Lottery)}
+tq.init({{"controller": {{"sampler": Lottery()}}}}, path=sys.argv[1])
+tq.kv_batch_put(list("abcdefgh"), "p", {{"x": range(8)}})
+subprocess.run([sys.executable, "-c", {ask!r}], check=True)
+{ask}
+"""
+    rng = np.random.RandomState(0)
+    draws = [str(rng.choice(8, 3, replace=False).tolist()) for _ in range(2)]
+    assert python(script, path, cwd=tmp_path).splitlines() == draws

@@ -95,3 +95,30 @@ def test_an_exit_handler_can_still_put(path):
     python(code, path)
     with tq.open(path) as store:
         assert (list(store.kv_list()["p"]), store.verify()) == (["first", "last"], [])
+
+
+def test_init_returns_the_defaults_with_conf_over_them(path):
+    code = """
+        import sys, tqlite as tq
+        conf = tq.init({"backend": {"SimpleStorage": {"total_storage_size": 9}}}, path=sys.argv[1])
+        storage = conf.backend[conf.backend.storage_backend]
+        print(conf.controller.polling_mode, storage.total_storage_size, storage["zmq_info"])
+    """
+    assert python(code, path) == "False 9 None\n"
+
+
+def test_a_jobs_settings_stand_while_it_lives(path, caplog):
+    def polls(conf=None):
+        return tq.init(conf, path=path)["controller"]["polling_mode"]
+
+    blocking = {"controller": {"polling_mode": False, "sampler": "RankAwareSampler"}}
+    outsider = f"import sys, tqlite; tqlite.init({blocking}, path=sys.argv[1])"
+    assert polls({"controller": {"polling_mode": True}})
+    python(outsider, path, env={"TQLITE_PATH": "", "TQLITE_OPTIONS": "{}"})
+    assert in_child(polls, blocking)
+    assert polls(blocking)
+    assert "the polling_mode and sampler given to init is ignored" in caplog.text
+    assert tq.get_client().get_meta(["x"], 1, "p", task_name="t").size == 0
+    with tq.open(path):  # It is open here, but the job is over.
+        tq.close()
+        assert not polls()

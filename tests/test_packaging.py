@@ -10,17 +10,8 @@ from support import ROOT, run
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
     *("errors", "crashpoints", "disk", "values", "catalog", "engine", "columns", "meta", "tagging"),
-    *(
-        "kv",
-        "asynchronous",
-        "data",
-        "buffers",
-        "store",
-        "queues.samplers",
-        "queues.settings",
-        "current",
-    ),
-    *("functions", "queues", "alias"),
+    *("kv", "asynchronous", "data", "buffers", "store", "queues.samplers", "queues.settings"),
+    *("queues.config", "current", "functions", "queues", "alias"),
 ]
 
 
@@ -48,6 +39,7 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
         "bin",
         "tqlite",
         "tqlite_cli",
+        "tqlite-stand-in.pth",
     }
     shipped = {
         path.relative_to(ROOT) for path in (ROOT / "tqlite").rglob("*.py*") if path.suffix != ".pyc"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from support import TQLITE, cli_json, python, run
 
 PROGRAM = """
@@ -76,3 +77,54 @@ def test_installing_shadows_nothing(tmp_path):
         cwd=tmp_path,
     )
     assert os.path.join("tqlite", "alias") not in found
+
+
+@pytest.mark.parametrize("launcher", ["PYTHONPATH=real", "PYTHONPATH=real:$PYTHONPATH", "cd real;"])
+def test_a_launcher_that_sets_variables_still_gets_tqlite(path, tmp_path, launcher):
+    (tmp_path / "real" / "transfer_queue").mkdir(parents=True)
+    (tmp_path / "real" / "transfer_queue" / "__init__.py").touch()
+    program = "import transfer_queue as tq; tq.kv_put('a', 'p', tag={})"
+    command = ["sh", "-c", f'{launcher} "$0" -c "$1"', sys.executable, program]
+    assert "holds 1 sample" in run([*TQLITE, "run", path, "--", *command], cwd=tmp_path).stderr
+
+
+def test_a_run_that_never_reached_the_store_says_so(path):
+    assert "wrote nothing" in launch(path, code="", status=0)
+    assert "wrote nothing" not in launch(path)
+
+
+def test_the_names_that_recipes_use_are_there(path):
+    code = """
+import json, transfer_queue as tq
+from importlib import resources
+from transfer_queue.utils.logging_utils import get_logger
+conf = json.loads((resources.files("transfer_queue") / "config.yaml").read_text())
+get_logger("recipe").warning("sampler %s", tq.init(conf).controller.sampler)
+"""
+    assert "sampler SequentialSampler" in launch(path, code=code, status=0)
+
+
+ANY_OBJECT = """
+import dataclasses, enum, transfer_queue as tq
+
+class Verdict(str, enum.Enum):
+    RIGHT = "right"
+
+def made_here():
+    return dataclasses.make_dataclass("Detail", ["verdict"])(Verdict.RIGHT)
+
+value = {"details": [made_here()], "range": range(3), 1: 2j, "pair": (1, 2)}
+tq.kv_put("a", "p", {"x": value}, value)
+assert tq.kv_batch_get("a", "p").get("x").tolist() == [value]
+assert tq.kv_list() == {"p": {"a": value}}
+"""
+
+
+@pytest.mark.parametrize("key_file", ["keys/key", "/proc/no/key"])
+def test_any_value_and_tag_is_taken_with_no_flag(path, tmp_path, monkeypatch, key_file):
+    monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / key_file))
+    said = launch(path, code=ANY_OBJECT, status=0)
+    assert ("will need allow_pickle" in said) == key_file.startswith("/proc")
+    monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / "another-users-key"))
+    reader = "import transfer_queue as tq; tq.kv_batch_get('a', 'p')"
+    assert "not signed with your key" in launch(path, "--resume", code=reader, status=1)

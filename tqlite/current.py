@@ -14,7 +14,7 @@ from typing import Any
 from tqlite import store as stores
 from tqlite.engine.handle import Options, compression_setting, real_path
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
-from tqlite.queues import settings
+from tqlite.queues import config, settings
 from tqlite.store import Store, StorePath
 
 log = logging.getLogger("tqlite")
@@ -53,11 +53,12 @@ def _inherited() -> tuple[str | None, dict[str, Any]]:
 def init(
     conf: Mapping[str, Any] | None = None, *, path: StorePath | None = None, **options: Any
 ) -> Any:
-    """Open the store behind the module-level functions, and return `conf`.
+    """Open the store behind the module-level functions.
 
     The path is `path`, else `conf["path"]`, else `$TQLITE_PATH`, else a new directory under
     `./tqlite-runs/`. `options` are those of `tqlite.open`. Child processes attach to the same
-    store.
+    store. `conf["controller"]` may give `polling_mode` and `sampler`, which stand for as long as
+    the job that first set them lives. Returns `conf` merged over TransferQueue's defaults.
     """
     if conf is not None and not isinstance(conf, Mapping):
         raise InvalidTypeError(
@@ -69,14 +70,16 @@ def init(
     if path is None and conf is not None:
         path = conf.get("path")
     with _lock:
-        fresh = _store is None or _store.closed
-        leading = _open(path, options, create=True) if fresh else _keep(path, options)
+        if _store is None or _store.closed:
+            _open(path, options, create=True)
+        else:
+            _keep(path, options)
         assert _store is not None
-        settings.apply(_store._handle, wanted, reset=leading)
-    return conf
+        standing = settings.start_or_join(_store._handle, wanted, reset=not _is_worker())
+    return config.merged(conf or {}, {"controller": standing})
 
 
-def _keep(path: StorePath | None, options: dict[str, Any]) -> bool:
+def _keep(path: StorePath | None, options: dict[str, Any]) -> None:
     assert _store is not None
     if path is not None and real_path(path) != _store.path:
         raise InvalidInputError(
@@ -93,16 +96,16 @@ def _keep(path: StorePath | None, options: dict[str, Any]) -> bool:
             f"{listed(changed)}; call tqlite.close() first"
         )
     handle.configure(compression_setting(options.get("compression")), options.get("keep_cleared"))
-    return False
 
 
-def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> bool:
-    """Returns whether this process starts the program, rather than joins it."""
+def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> None:
     global _store
     inherited, parents = _inherited()
     compression, keep_cleared = (options.pop(name, None) for name in _REMEMBERED)
     joining = bool(parents) and (path is None or real_path(path) == inherited)
-    chosen = Options(**{**(parents if joining else {}), **options})
+    # A program under `tqlite run` may put any object, into whichever store it names.
+    handed_down = parents if joining else {"sign_pickles": parents.get("sign_pickles", False)}
+    chosen = Options(**(handed_down | options))
     if path is None:
         path = inherited or _new_directory()
     create = create and not joining
@@ -115,7 +118,6 @@ def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> b
     for name, value in variables.items():
         _replaced.setdefault(name, os.environ.get(name))
         os.environ[name] = value
-    return create and not _is_worker()
 
 
 def _is_worker() -> str | None:
@@ -154,7 +156,8 @@ def close() -> None:
         if _replaced and not multiprocessing.parent_process():  # A child may attach again.
             _handed_down().pop("tqlite", None)
         _replaced.clear()
-        if store is not None:
+        if store is not None and not store.closed:
+            store._handle.core.locks.leave_job()
             store.close()
 
 

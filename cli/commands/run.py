@@ -5,16 +5,20 @@ import itertools
 import os
 import signal
 import subprocess
+import tempfile
 import time
 import types
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import click
 
 import tqlite
+from tqlite import alias
 from tqlite.catalog import queries
 from tqlite.engine import directory, summary
 from tqlite.engine.handle import Handle, Options, real_path
+from tqlite.values import pickles
 
 from .. import options, terminal
 
@@ -50,7 +54,7 @@ class _Counts(NamedTuple):
 @click.option("--resume", is_flag=True, help="Go on with the samples that the store holds.")
 @click.option("--fresh", is_flag=True, help="Move an existing store aside, and start empty.")
 @click.option("--keep-cleared", is_flag=True, help="Keep cleared samples, to inspect afterwards.")
-@click.option("--allow-pickle", is_flag=True, help="Let the program put and get any object.")
+@click.option("--allow-pickle", is_flag=True, help="Also open pickles that others have made.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     store: str,
@@ -84,24 +88,47 @@ def run(
                 "--fresh to move it aside"
             )
         handle.configure(None, keep_cleared or None)
-        settings.apply(handle, {}, reset=not resume)
-    alias = os.path.join(os.path.dirname(tqlite.__file__), "alias")
-    environment = os.environ | current.environment(path, Options(allow_pickle=allow_pickle))
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [alias, os.environ.get("PYTHONPATH")]))
-    status = _supervise(command, environment)
+        settings.start_or_join(handle, {}, reset=not resume)
+        handle.core.locks.leave_job()  # The program's own `init` is the one that counts.
+        version = handle.read(queries.version)
+    environment = os.environ | alias.environment()
+    environment |= current.environment(path, Options(allow_pickle=allow_pickle, sign_pickles=True))
+    with _signing_key() as key_path:
+        status = _supervise(command, environment | {pickles.KEY_VARIABLE: key_path})
     try:
         with options.reading(path) as handle:
-            after = _Counts.of(handle)
+            after, untouched = _Counts.of(handle), handle.read(queries.version) == version
     except OSError as error:  # The program's own status still matters most.
         terminal.tell(f"tqlite: {error}")
     else:
         terminal.tell(f"tqlite: {store} holds {_holding(after)}; see `tqlite ls`")
+        if untouched:
+            terminal.tell(
+                "tqlite: the program wrote nothing to it; if it used TransferQueue, a launcher may "
+                "have cleared its environment or changed its Python, and so run the real package"
+            )
         if after.lost > before.lost and not after.keeping:
             terminal.tell(
                 f"tqlite: {terminal.counted(after.lost - before.lost, 'sample')} got cleared; "
                 "--keep-cleared keeps them to inspect"
             )
     raise SystemExit(status)
+
+
+@contextlib.contextmanager
+def _signing_key() -> Iterator[str]:
+    """The user's key, or one for this run alone where the user can keep none."""
+    with contextlib.ExitStack() as stack:
+        path = os.path.abspath(pickles.key_path())
+        try:
+            pickles.make_key(path)
+        except OSError as error:
+            terminal.tell(
+                f"tqlite: {error}; after this run, its pickled values will need allow_pickle=True"
+            )
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "key")
+            pickles.make_key(path)
+        yield path
 
 
 def _holding(counts: _Counts) -> str:

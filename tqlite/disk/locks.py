@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 MARKER = "tqlite.store"
 
+_JOB = 4
 _SPAN = 1 << 32
 _APPENDING, _PINNED, _ATTACHED = _SPAN, 2 * _SPAN, 3 * _SPAN
 
@@ -123,7 +124,7 @@ class Locks:
         self.compaction = Mutex(self._fd, 1)
         self.tasks = Mutex(self._fd, 2)
         self.buffers = Mutex(self._fd, 3)
-        self._attached = False
+        self._attached = self._in_job = False
         self._appending: set[int] = set()
         self._pins: dict[object, frozenset[int] | None] = {}
 
@@ -165,6 +166,22 @@ class Locks:
     def writer_alive(self) -> bool:
         with _guard:
             return self._attached or self._others_hold(fcntl.LOCK_SH, _ATTACHED, _SPAN)
+
+    def join_job(self) -> None:
+        """Show that this process depends on the settings of the task queues."""
+        if not self._in_job:
+            with _guard:
+                _take(self._fd, fcntl.LOCK_SH, _JOB)
+                self._in_job = True
+
+    def leave_job(self) -> None:
+        with _guard:
+            self._in_job = False
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _JOB)
+
+    def job_alive(self) -> bool:
+        with _guard:
+            return self._in_job or self._others_hold(fcntl.LOCK_EX, _JOB)
 
     def start_appending(self, segment: int) -> None:
         with _guard:

@@ -1,11 +1,13 @@
-"""`controller.polling_mode` and `controller.sampler`, kept in the store for the processes
-that"""
+"""`controller.polling_mode` and `controller.sampler`, kept in the store for a job's processes.
+
+A job is the processes that have called `init` or asked for a batch, and have not closed. The first
+one's settings stand until all are gone.
+"""
 
 import base64
+import contextlib
 import functools
-import importlib
-import os
-import sys
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,21 +16,21 @@ from tqlite.catalog.connection import Database
 from tqlite.engine.handle import Handle
 from tqlite.errors import InvalidInputError, PickleNotAllowedError, brief, listed
 from tqlite.queues.samplers import BUILT_IN, BaseSampler, SequentialSampler
-from tqlite.values import objects
+from tqlite.values import objects, pickles
+
+log = logging.getLogger("tqlite")
 
 KIND = "controller"
-
-# A name in a store is never imported on the store's word alone; a parent process vouches for it.
-MODULE_VARIABLE = "TQLITE_SAMPLER_MODULE"
 
 _given: dict[str, BaseSampler] = {}  # The samplers that `init` got in this process, by description.
 
 
 def pack(handle: Handle, value: Any) -> str:
+    """A sampler is the user's own code, so what it holds is pickled without being asked."""
     from tqlite.columns import encode
 
-    encoder = encode.object_encoder(handle.options.pickling)
-    return base64.b64encode(encoder.encode(value)).decode()
+    pickling = "signed" if handle.options.pickling == "refused" else handle.options.pickling
+    return base64.b64encode(encode.object_encoder(pickling).encode(value)).decode()
 
 
 def unpack(handle: Handle, text: str) -> Any:
@@ -66,44 +68,76 @@ def from_conf(conf: Mapping[str, Any] | None) -> dict[str, Any]:
     return wanted
 
 
-def apply(handle: Handle, wanted: dict[str, Any], *, reset: bool) -> None:
-    """Store the settings. A program that starts (`reset`) does not inherit those of the
-    last one."""
+def start_or_join(handle: Handle, wanted: dict[str, Any], *, reset: bool) -> dict[str, Any]:
+    """Store the settings, unless a job is alive, and return those that hold in their place.
+
+    A program that starts (`reset`) does not inherit the settings of the last one.
+    """
     if handle.options.readonly:
-        return
-    stored = handle.read(_stored)
-    new = {} if reset else dict(stored)
-    if "polling_mode" in wanted:
-        new["polling_mode"] = bool(wanted["polling_mode"])
-    if "sampler" in wanted:
-        new["sampler"] = _described(handle, wanted["sampler"])
-    if new != stored:
-        handle.write(lambda changes: changes.set_note(KIND, "", new or None))
+        return {}
+    locks, described = handle.core.locks, _described(handle, wanted)
+
+    def decide() -> dict[str, Any]:
+        stored = handle.read(_stored)
+        if not locks.job_alive():
+            new = described if reset else stored | described
+            if new != stored:
+                handle.write(lambda changes: changes.set_note(KIND, "", new or None))
+            stored = new
+        locks.join_job()
+        return stored
+
+    stored = locks.tasks.run(decide)
+    standing = _in_short(stored)
+    asked = _in_short(described)
+    if ignored := [name for name in wanted if asked[name] != standing[name]]:
+        log.warning(
+            "tqlite: a job is running on %s with %s, so the %s given to init is ignored",
+            handle.path,
+            standing,
+            " and ".join(ignored),
+        )
+    return {name: standing[name] for name in standing if name in ignored or name not in wanted}
+
+
+def _in_short(settings: dict[str, Any]) -> dict[str, Any]:
+    sampler = settings["sampler"][1] if "sampler" in settings else SequentialSampler.__name__
+    return {"polling_mode": settings.get("polling_mode", False), "sampler": sampler}
 
 
 def _stored(db: Database) -> dict[str, Any]:
     return queries.note(db, KIND, "") or {}
 
 
-def _described(handle: Handle, sampler: BaseSampler) -> list[str | None]:
+def _described(handle: Handle, wanted: dict[str, Any]) -> dict[str, Any]:
+    described: dict[str, Any] = {}
+    if "polling_mode" in wanted:
+        described["polling_mode"] = bool(wanted["polling_mode"])
+    if "sampler" in wanted:
+        described["sampler"] = _described_sampler(handle, wanted["sampler"])
+        _given[repr(described["sampler"])] = wanted["sampler"]
+    return described
+
+
+def _class_name(kind: type) -> list[str]:
+    return [kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__]
+
+
+def _described_sampler(handle: Handle, sampler: BaseSampler) -> list[str | None]:
+    """Its class's module and name, its attributes, and the class itself if it is not ours."""
     kind = type(sampler)
-    try:
+    attributes = pickled_class = None
+    with contextlib.suppress(InvalidInputError, OSError):  # It still serves this process.
         attributes = pack(handle, vars(sampler))
-    except PickleNotAllowedError:
-        attributes = None  # It still serves this process and its forks.
-    description = [
-        kind.__module__.replace("__mp_main__", "__main__"),
-        kind.__qualname__,
-        attributes,
-    ]
-    _given[repr(description)] = sampler
-    if kind not in BUILT_IN.values():
-        os.environ[MODULE_VARIABLE] = kind.__module__
-    return description
+        if kind not in BUILT_IN.values():
+            whole = pickles.pickled(kind, kind.__qualname__, sign=True, by_value=True)
+            pickled_class = pack(handle, whole)
+    return [*_class_name(kind), attributes, pickled_class]
 
 
 def current(handle: Handle) -> tuple[bool, BaseSampler]:
-    """The polling mode and the sampler."""
+    """The polling mode and the sampler, which from now on stand while this process lives."""
+    handle.writer.core.locks.join_job()
     stored = handle.read(_stored)
     polling, description = stored.get("polling_mode", False), stored.get("sampler")
     if description is None:
@@ -113,27 +147,24 @@ def current(handle: Handle) -> tuple[bool, BaseSampler]:
     return polling, _given[repr(description)]
 
 
-def _rebuilt(handle: Handle, module: str, name: str, attributes: str | None) -> BaseSampler:
-    if module not in sys.modules and (
-        module == os.environ.get(MODULE_VARIABLE) or handle.options.allow_pickle
-    ):
-        importlib.import_module(module)
+def _rebuilt(
+    handle: Handle, module: str, name: str, attributes: str | None, pickled_class: str | None = None
+) -> BaseSampler:
+    if attributes is None:
+        raise InvalidInputError(
+            f"sampler {brief(name)} has attributes that could not be pickled and signed for other "
+            "processes; give it to init in this process too"
+        )
     kinds: list[Any] = [BaseSampler]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    matches = [
-        k
-        for k in kinds
-        if (k.__module__.replace("__mp_main__", "__main__"), k.__qualname__) == (module, name)
-    ]
+    matches = [kind for kind in kinds if _class_name(kind) == [module, name]]
+    if not matches and pickled_class is not None:
+        with contextlib.suppress(PickleNotAllowedError, ImportError, AttributeError):
+            matches.append(unpack(handle, pickled_class))
     if not matches:
         raise InvalidInputError(
             f"this store's sampler is {brief(f'{module}.{name}')}; import it in this process first"
-        )
-    if attributes is None:
-        raise PickleNotAllowedError(
-            f"sampler {brief(name)} has attributes that only pickle can pass between processes; "
-            "give it to init in this process too, or use allow_pickle=True"
         )
     sampler = object.__new__(matches[-1])
     vars(sampler).update(unpack(handle, attributes))

@@ -1,5 +1,7 @@
-"""tqlite under TransferQueue's name. Only `tqlite run` puts this directory on the import path."""
+"""tqlite under TransferQueue's name. Only `tqlite run` makes it importable by that name."""
 
+import logging
+import os
 import sys
 import types
 from typing import Any
@@ -15,11 +17,21 @@ _SUBMODULES = (
     *("dataloader", "dataloader.streaming_dataset", "dataloader.streaming_dataloader"),
     *("sampler", "sampler.base", "sampler.sequential_sampler", "sampler.grpo_group_n_sampler"),
     *("sampler.rank_aware_sampler", "sampler.seqlen_balanced_sampler"),
+    *("utils", "utils.logging_utils"),
 )
 _RENAMED = {
     "StorageKeyNotFoundError": "KeyNotFoundError",
     "AsyncTransferQueueClient": "TransferQueueClient",
 }
+
+
+def get_logger(name: str | None, default_level: str = "WARNING") -> logging.Logger:
+    """A logger at the level in `TQ_LOGGING_LEVEL`, which prints even if logging is not set up."""
+    logger = logging.getLogger(name)
+    logger.setLevel(os.environ.get("TQ_LOGGING_LEVEL", default_level))
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+    return logger
 
 
 def _lacking(name: str) -> str:
@@ -54,4 +66,5 @@ for _name in _SUBMODULES:
     vars(_module).update(__getattr__=__getattr__, __path__=[])
     _parent, _, _child = _module.__name__.rpartition(".")
     setattr(sys.modules[_parent], _child, _module)
+vars(sys.modules[f"{__name__}.utils.logging_utils"])["get_logger"] = get_logger
 sys.meta_path.insert(0, _Unsupported)  # type: ignore[arg-type]
