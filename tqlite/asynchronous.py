@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
@@ -30,15 +31,38 @@ def named_as_twin(function: Callable[..., Any], twin: T) -> T:
     return twin
 
 
-def twin(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
+    """For another thread, which has other CUDA streams: first let this thread's finish their work,
+    or a tensor would be copied before it is computed. The default stream is the same in all."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return function
+    current = map(torch.cuda.current_stream, range(torch.cuda.device_count()))
+    events = [
+        stream.record_event()
+        for stream in current
+        if stream != torch.cuda.default_stream(stream.device)
+    ]
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        for event in events:
+            event.synchronize()
+        return function(*args, **kwargs)
+
+    return call
+
+
+def twin(function: Callable[P, T], *, puts: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(function, *args, **kwargs)
+        work = after_callers_streams(function) if puts else function
+        return await asyncio.to_thread(work, *args, **kwargs)
 
     return named_as_twin(function, call)
 
 
 async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Stored:
     """Small puts that wait at the same time go to one thread, one sync and one commit."""
+    prepare = after_callers_streams(prepare)
     if not small:
         return await asyncio.to_thread(lambda: handle.put(prepare()))
     loop = asyncio.get_running_loop()

@@ -326,7 +326,7 @@ class TransferQueueClient:
             self._handle.write(change)
         return True
 
-    async_put = twin(put)
+    async_put = twin(put, puts=True)
     async_set_custom_meta = twin(set_custom_meta)
     async_get_data = twin(get_data)
     async_clear_samples = twin(clear_samples)
