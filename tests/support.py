@@ -162,10 +162,16 @@ def python(code, *args, env=None, cwd=None):
     return run(command, env=env, cwd=cwd).stdout
 
 
-def run(command, *, env=None, cwd=None, status=0, **options):
+def run(command, *, env=None, cwd=None, status=0, timeout=280, **options):
     environment = os.environ | (env or {})
     done = subprocess.run(
-        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=280, **options
+        command,
+        env=environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -1,6 +1,7 @@
 """Every error that tqlite raises. Each also inherits the builtin that a caller would catch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 
 class TqliteError(Exception):
@@ -87,3 +88,16 @@ def listed(items: Sequence[object], limit: int = 10) -> str:
     """Quote the first few items for a message, and count the rest."""
     text = ", ".join(map(brief, items[:limit])) or "none"
     return text if len(items) <= limit else f"{text} and {len(items) - limit} more"
+
+
+class NeverStopping:
+    """Users' function, with `StopIteration` made an error: a loop would take it for its own end."""
+
+    def __init__(self, function: Callable[..., Any], what: str) -> None:
+        self._function, self._what = function, what
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._function(*args, **kwargs)
+        except StopIteration as error:
+            raise RuntimeError(f"{self._what} raised StopIteration") from error

@@ -1,5 +1,6 @@
 """`Store`: the interface that users call. The work is done in the layers below."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -394,19 +395,18 @@ class Store:
         snapshot: "Snapshot | None" = None,
     ) -> "Dataset":
         """A sharded `IterableDataset` over a snapshot of a partition. See docs/training.md."""
-        from tqlite.data import batching, dataset, order, ranks, views
+        from tqlite.data import batching, dataset, order, ranks, selection, shares, views
 
-        group = ranks.Ranks.find(rank, world_size)
-        with group.sharing_failure():
-            return dataset.Dataset.build(
-                self._handle,
-                views.Query.checked(
-                    self._handle, partition, view, fields, tags, keys, where, missing, cleared
-                ),
-                batching.Style(layout, pad_value, with_keys, with_lengths),
-                order.Sharding(group.world_size, batch_size, max_tokens, tail),
-                order.Shuffle(bool(shuffle), seed),
-                group,
-                snapshot,
-                transform,
+        own_ranks = ranks.Ranks(rank, world_size)
+        meeting = shares.meeting_for_new_dataset(own_ranks)
+        with meeting.sharing_failure() if meeting else contextlib.nullcontext():
+            query = views.Query.checked(
+                self._handle, partition, view, fields, tags, keys, where, missing, cleared
             )
+            style = batching.Style(layout, pad_value, with_keys, with_lengths)
+            sharding = order.Sharding(own_ranks.world_size, batch_size, max_tokens, tail)
+            shuffling = order.Shuffle(bool(shuffle), seed)
+            wanted = None if snapshot is None else selection.Snapshot(*snapshot)
+            batcher = shares.agreed_batcher(self._handle, query, style, wanted, meeting)
+            share = shares.Share(batcher, sharding, shuffling, own_ranks, meeting)
+            return dataset.Dataset(share, transform)

@@ -82,7 +82,7 @@ def padding(field: Field, path: Path, pad_value: PadValue) -> Any:
     )
     dtype = tensors.dtype_named(field.dtype, field.itemsize)[0]
     try:
-        element = torch.tensor(value, dtype=dtype)
+        element = torch.tensor(value, dtype=dtype, device="cpu")
         if element.ndim == 0 and (
             dtype.is_floating_point or dtype.is_complex or element.item() == value
         ):
@@ -132,7 +132,7 @@ class Assembler:
 def strided(field: Field, shapes: Ints, data: Data) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
-        return torch.nested.nested_tensor(tensor_rows(field, shapes, data))
+        return torch.nested.nested_tensor(tensor_rows(field, shapes, data), device="cpu")
 
 
 def padded(field: Field, shapes: Ints, data: Data, fill: Any) -> torch.Tensor:

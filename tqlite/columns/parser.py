@@ -9,13 +9,13 @@ from tensordict import is_tensor_collection
 
 from tqlite.columns import shortcuts
 from tqlite.columns.encode import Columns, Single, batch_columns
-from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.errors import InvalidInputError, InvalidTypeError, NeverStopping, brief, listed
 
 
 def parse(columns: Columns, count: int, data_parser: Callable[[Any], Any]) -> Columns:
     if not callable(data_parser):
         raise InvalidTypeError(f"data_parser must be callable, not {brief(data_parser)}")
-    given = _plain(columns)
+    given, data_parser = _plain(columns), NeverStopping(data_parser, "data_parser")
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -3,12 +3,14 @@ small read does; tests/test_shortcuts.py compares each shortcut with the public 
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _ITEM = vars(NonTensorData(data=None))
 
@@ -19,7 +21,8 @@ def is_jagged(value: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _length(length: int) -> torch.Tensor:
-    return torch.zeros(length, 0)
+    with torch.inference_mode(False):  # It is shared by all results, whatever mode they are in.
+        return torch.zeros(length, 0, device="cpu")
 
 
 def jagged(
@@ -52,6 +55,11 @@ def jagged_values(nested: Any) -> torch.Tensor:
     return nested._values  # type: ignore[no-any-return]
 
 
+def jagged_tensors(nested: Any) -> list[torch.Tensor]:
+    """All that it is made of."""
+    return [part for part in (nested._values, nested._offsets, nested._lengths) if part is not None]
+
+
 def jagged_mapped(nested: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """The same jagged tensor, made of changed parts."""
     lengths = None if nested._lengths is None else change(nested._lengths)
@@ -66,7 +74,10 @@ def jagged_cut(nested: Any, parts: Iterable[slice]) -> list[torch.Tensor]:
     values, offsets, _, dimension = jagged_parts(nested)
     cut = []
     for part in parts:
-        own = torch.tensor(offsets[part.start : part.stop + 1]) - offsets[part.start]
+        own = (
+            torch.tensor(offsets[part.start : part.stop + 1], device=values.device)
+            - offsets[part.start]
+        )
         rows, lengths = (
             values.narrow(dimension, offsets[part.start], int(own[-1])).clone(),
             own.diff().tolist(),
@@ -125,3 +136,42 @@ def object_stack(values: Iterable[Any]) -> NonTensorStack:
 def group_store() -> Any:
     """The key-value store in which the default process group met."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_workers(iterator: Any) -> bool:
+    """Whether this is a `DataLoader`'s iterator, and one that reads in workers."""
+    return isinstance(iterator, _BaseDataLoaderIter) and getattr(iterator, "_num_workers", 0) > 0
+
+
+def batching_of(iterator: Any) -> tuple[Any, int | None, bool] | None:
+    """The dataset, `batch_size` and `drop_last` of a `DataLoader`'s iterator."""
+    if not isinstance(iterator, _BaseDataLoaderIter) or not hasattr(iterator, "_index_sampler"):
+        return None
+    batch_size = getattr(iterator._index_sampler, "batch_size", None)
+    return iterator._dataset, batch_size, iterator._drop_last
+
+
+def watch_iterator(
+    iterator: Any,
+    on_restart: Callable[[], None],
+    on_batch: Callable[[], None],
+    on_end: Callable[[], None],
+) -> None:
+    """Have a `DataLoader`'s iterator report. It restarts if its workers are persistent."""
+    kind, held = type(iterator), weakref.ref(iterator)  # Its workers stop when it is dropped.
+
+    def reset(loader: Any, first_iter: bool = False, **options: Any) -> None:
+        if not first_iter:
+            on_restart()
+        kind._reset(held(), loader, first_iter, **options)
+
+    def next_data() -> Any:
+        try:
+            batch = kind._next_data(held())
+        except StopIteration:
+            on_end()
+            raise
+        on_batch()
+        return batch
+
+    iterator._reset, iterator._next_data = reset, next_data

@@ -45,7 +45,7 @@ class _Lengths(Source):
         self._lengths = lengths
 
     def rows(self, positions: Ints) -> list[Any]:
-        return [torch.tensor(length) for length in self._lengths[positions].tolist()]
+        return [torch.tensor(length, device="cpu") for length in self._lengths[positions].tolist()]
 
     def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
         return torch.from_numpy(self._lengths[positions])
@@ -115,9 +115,9 @@ class Batcher:
         return self._dict([source.batch(positions, assembler) for source in self._sources])
 
     def samples(self, positions: Ints) -> list[dict[str, Any]]:
-        return list(
-            map(self._dict, zip(*[source.rows(positions) for source in self._sources], strict=True))
-        )
+        with torch.inference_mode(False):  # They are read ahead, and may be used outside that mode.
+            columns = [source.rows(positions) for source in self._sources]
+        return list(map(self._dict, zip(*columns, strict=True)))
 
     def token_lengths(self, max_tokens: int) -> Ints:
         """Each sample's longest ragged field, or where none is ragged, its longest field."""

@@ -1,19 +1,22 @@
 """`Loader`: threads that read ahead, and figures that say which side waits."""
 
+import asyncio
+import atexit
 import contextlib
-import dataclasses
+import inspect
 import logging
+import os
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tqlite.data.dataset import Cursor, Dataset
-from tqlite.data.devices import Mover, size_of
+from tqlite.data.dataset import Dataset
+from tqlite.data.devices import Mover, check_device, size_of
 from tqlite.data.order import check_count
-from tqlite.data.stats import Histogram, LoaderStats, Waits
+from tqlite.data.stats import Histogram, LoaderStats, Totals
 from tqlite.errors import InvalidTypeError
 
 log = logging.getLogger("tqlite")
@@ -21,6 +24,7 @@ log = logging.getLogger("tqlite")
 Callback = Callable[[LoaderStats], object]
 
 _END = object()
+_PATIENCE_AT_EXIT = 5.0  # Seconds for a thread to finish its item. A source may block for good.
 
 
 class _Lane:
@@ -41,6 +45,7 @@ class _Lane:
 
     def _produce(self, source: Iterable[Any], mover: Mover) -> None:
         try:
+            mover.enter_thread()
             for item in source:
                 size, item = size_of(item), mover.send(item)
                 started = time.perf_counter()
@@ -61,23 +66,97 @@ class _Lane:
 
 
 class _Run:
-    """One iteration."""
+    """One iteration: its lanes, and the thread that reports on it."""
 
     def __init__(self, lanes: list[_Lane]) -> None:
-        self.lanes, self.waits = lanes, Histogram()
-        self.started = time.perf_counter()
-        self.ended: float | None = None
-        self.count = self.size = 0
-        self.empty = 0.0  # Seconds in which the next item was not ready.
-        self.over = threading.Event()
+        self.lanes, self._waits = lanes, Histogram()
+        self._started = time.perf_counter()
+        self._ended: float | None = None if lanes else self._started
+        self._count = self._size = 0
+        self._empty = 0.0  # Seconds in which the next item was not ready.
+        self._over = threading.Event()
+        self._threads = [lane.thread for lane in lanes]
+        self._pid = os.getpid()
 
-    def stats(self) -> LoaderStats:
-        elapsed = (self.ended or time.perf_counter()) - self.started
-        producers = Waits.of(lane.waits for lane in self.lanes)
-        occupancy = max(0.0, 1 - self.empty / elapsed) if self.count else 0.0
-        return LoaderStats(
-            elapsed, self.count, self.size, producers, Waits.of([self.waits]), occupancy
-        )
+    def totals(self) -> Totals:
+        elapsed = (self._ended or time.perf_counter()) - self._started
+        producers = Histogram.sum(lane.waits for lane in self.lanes)
+        consumer = Histogram.sum([self._waits])
+        return Totals(elapsed, self._count, self._size, self._empty, producers, consumer)
+
+    def items(self, mover: Mover) -> Iterator[Any]:
+        taken = self._started
+        while True:
+            lane = self.lanes[self._count % len(self.lanes)]
+            asked = time.perf_counter()
+            item, size, ready = lane.items.get()
+            if item is _END:
+                if lane.error:
+                    raise lane.error
+                return
+            lane.room.put(True)
+            self._empty += max(0.0, ready - taken)
+            taken = time.perf_counter()
+            self._waits.record(taken - asked)
+            self._count += 1
+            self._size += size
+            yield mover.receive(item)
+
+    def start_reporting(
+        self, interval: float | None, on_interval: Callback, on_final: Callback
+    ) -> None:
+        def report() -> None:
+            earlier = _Run([]).totals()
+            with _Calling() as call:
+                while not self._over.wait(interval):
+                    now = self.totals()
+                    call(on_interval, now.since(earlier).stats())
+                    earlier = now
+                call(on_final, self.totals().stats())
+
+        self._threads.append(threading.Thread(target=report, name="tqlite-stats", daemon=True))
+        self._threads[-1].start()
+        _running.add(self)
+
+    def stop(self, patience: float | None = None) -> None:
+        if self._ended is not None or self._pid != os.getpid():
+            return
+        self._ended = time.perf_counter()
+        _running.discard(self)
+        self._over.set()
+        for lane in self.lanes:
+            lane.stop()
+        for thread in self._threads:
+            # The collector can run this in any thread, and at exit, when none runs again.
+            if thread is not threading.current_thread() and not sys.is_finalizing():
+                thread.join(patience)
+
+
+_running: set[_Run] = set()
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """A thread that is inside torch as Python ends aborts the process."""
+    for run in list(_running):
+        run.stop(_PATIENCE_AT_EXIT)
+
+
+class _Calling(contextlib.ExitStack):
+    """Calls users' callbacks. Async ones share an event loop, which lasts until this exits."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def __call__(self, callback: Callback, stats: LoaderStats) -> None:
+        try:
+            result = callback(stats)
+            if inspect.isawaitable(result):
+                if self._loop is None:
+                    self._loop = asyncio.new_event_loop()
+                    self.callback(self._loop.close)
+                self._loop.run_until_complete(result)
+        except Exception:  # A broken report must not stop the training.
+            log.exception("tqlite: a loader's callback failed")
 
 
 def _log_stats(stats: LoaderStats) -> None:
@@ -87,8 +166,9 @@ def _log_stats(stats: LoaderStats) -> None:
 class Loader:
     """Iterate a dataset in background threads, each at most `prefetch` items ahead.
 
-    With `device`, tensors arrive on it. `on_interval` gets the statistics every `interval` seconds
-    and `on_final` at the end of each iteration, both in a thread of their own; by default they log.
+    With `device`, tensors arrive on it. Every `interval` seconds, `on_interval` gets the statistics
+    of that interval, and `on_final` gets those of each whole iteration. Both run in a thread of
+    their own, may be async, and by default log.
     More `threads` help when a transform or a slow disk releases the GIL, and keep the order.
     """
 
@@ -111,13 +191,18 @@ class Loader:
         )
         if threads > 1:
             self._own("more than one thread")
-        self._mover = Mover(device, pin_memory)
+        check_device(device)
+        self._device, self._pin_memory = device, pin_memory
         self._interval = interval if interval is not None and interval > 0 else None
         self._on_interval, self._on_final = on_interval or _log_stats, on_final or _log_stats
         self._run = _Run([])
-        self._run.ended = self._run.started
-        self._cursor: Cursor | None = None
         self._iterator: Iterator[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None, "_iterator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _run=_Run([]))
 
     def _own(self, what: str) -> Dataset:
         if not isinstance(self.dataset, Dataset):
@@ -132,63 +217,42 @@ class Loader:
     @property
     def stats(self) -> LoaderStats:
         """Of the iteration that is running, or else of the last one."""
-        return self._run.stats()
+        return self._run.totals().stats()
 
     def set_epoch(self, epoch: int) -> None:
+        """As `Dataset.set_epoch`."""
         self._own("set_epoch").set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the items that were consumed. Any rank's state serves all ranks."""
-        return self._own("state_dict").state_at(self._cursor)
+        return self._own("state_dict").state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at the next iteration, under this or another world size."""
         self._own("load_state_dict").load_state_dict(state)
-        self._cursor = None
 
     def __iter__(self) -> Iterator[Any]:
-        sources: list[Iterable[Any]] = [self.dataset]
-        cursor = Cursor(0)
-        if isinstance(self.dataset, Dataset):
-            cursor = self._cursor = dataclasses.replace(self.dataset.begin())
-            sources = [
-                self.dataset.stream(cursor.share(n, self._threads)) for n in range(self._threads)
-            ]
-        run = self._run = _Run([_Lane(source, self._mover, self._prefetch) for source in sources])
-        monitor = threading.Thread(
-            target=self._monitor, args=(run,), name="tqlite-stats", daemon=True
-        )
-        monitor.start()
-        try:
-            yield from self._consume(run, cursor)
-        finally:
-            run.ended = time.perf_counter()
-            run.over.set()
-            for lane in run.lanes:
-                lane.stop()
-            for thread in (*(lane.thread for lane in run.lanes), monitor):
-                # The collector can run this in any thread, and at exit, when none runs again.
-                if thread is not threading.current_thread() and not sys.is_finalizing():
-                    thread.join()
+        if not isinstance(self.dataset, Dataset):
+            yield from self._read([self.dataset])
+            return
+        reading, threads = self.dataset._reading, self._threads
+        cursor, caller = reading.begin()
+        sources = [reading.items(cursor, caller, lane, threads) for lane in range(threads)]
+        with contextlib.closing(self._read(sources)) as items:
+            yield from reading.consumed(items, cursor, caller)
 
-    def _consume(self, run: _Run, cursor: Cursor) -> Iterator[Any]:
-        taken = run.started
-        while True:
-            lane = run.lanes[run.count % len(run.lanes)]
-            asked = time.perf_counter()
-            item, size, ready = lane.items.get()
-            if item is _END:
-                if lane.error:
-                    raise lane.error
-                return
-            lane.room.put(True)
-            run.empty += max(0.0, ready - taken)
-            taken = time.perf_counter()
-            run.waits.record(taken - asked)
-            run.count, run.size, cursor.step = run.count + 1, run.size + size, cursor.step + 1
-            yield self._mover.receive(item)
+    def _read(self, sources: Sequence[Iterable[Any]]) -> Generator[Any, None, None]:
+        mover = Mover(self._device, self._pin_memory)
+        run = self._run = _Run([_Lane(source, mover, self._prefetch) for source in sources])
+        try:
+            run.start_reporting(self._interval, self._on_interval, self._on_final)
+            yield from run.items(mover)
+        finally:
+            run.stop()
 
     def __next__(self) -> Any:
+        if isinstance(self.dataset, Dataset) and self.dataset._reading.passes.current is None:
+            self.close()  # A state was loaded, or another epoch chosen.
         self._iterator = self._iterator or iter(self)
         try:
             return next(self._iterator)
@@ -205,18 +269,3 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _monitor(self, run: _Run) -> None:
-        while not run.over.wait(self._interval):
-            with _logging_errors():
-                self._on_interval(run.stats())
-        with _logging_errors():
-            self._on_final(run.stats())
-
-
-@contextlib.contextmanager
-def _logging_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception:  # A broken report must not stop the training.
-        log.exception("tqlite: a loader's callback failed")

@@ -86,6 +86,7 @@ class Stored(NamedTuple):
 @dataclass
 class Selection:
     partition: str
+    version: int  # Of the catalog that it was read from.
     shapes: str
     keys: Texts
     fields: dict[Path, Stored]
@@ -103,6 +104,7 @@ class Selection:
         fields = {path: stored.take(positions) for path, stored in self.fields.items()}
         return Selection(
             self.partition,
+            self.version,
             self.shapes,
             self.keys.take(positions),
             {path: stored for path, stored in fields.items() if stored.fields},
@@ -180,7 +182,7 @@ class _Page(NamedTuple):
     columns: list[Column]
 
 
-def _pages(db: Database, query: Query) -> tuple[str, list[_Page]]:
+def _pages(db: Database, query: Query) -> tuple[int, str, list[_Page]]:
     """Packed small, because filters are users' code and must wait until the transaction is over."""
     partition = find_partition(db, query.partition, cleared=query.cleared)
     pages = []
@@ -191,7 +193,7 @@ def _pages(db: Database, query: Query) -> tuple[str, list[_Page]]:
         pages += [
             _Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found
         ]
-    return partition.shapes, pages
+    return queries.version(db), partition.shapes, pages
 
 
 def _pages_by_keys(db: Database, part: int, table: str, keys: list[str]) -> Iterator[bulk.Page]:
@@ -215,7 +217,7 @@ def _columns(table: Table, query: Query) -> list[Column]:
 
 def select(handle: Handle, query: Query) -> Selection:
     """The samples that pass the filters. The caller has pinned every segment."""
-    shapes, pages = handle.read(_pages, query)
+    version, shapes, pages = handle.read(_pages, query)
     parts: dict[Path, list[tuple[Field, Ints, Ints]]] = {}
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches, count = [np.zeros(0, bool)], 0
@@ -236,6 +238,7 @@ def select(handle: Handle, query: Query) -> Selection:
         count += len(match)
     everything = Selection(
         query.partition,
+        version,
         shapes,
         Texts.concatenated([page.keys for page in pages]),
         {path: Stored.of(found, count) for path, found in parts.items()},

@@ -2,8 +2,10 @@
 overflow."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _BINS_AN_OCTAVE = 16  # So a percentile is within 2.2% of the true one.
 _SHORTEST = 1e-7
@@ -21,6 +23,20 @@ class Histogram:
         self.counts[int(math.log2(seconds / _SHORTEST + 1) * _BINS_AN_OCTAVE)] += 1
         self.total += seconds
 
+    @classmethod
+    def sum(cls, histograms: Iterable["Histogram"]) -> "Histogram":
+        whole = cls()
+        for histogram in histograms:
+            whole.counts = list(map(operator.add, whole.counts, histogram.counts))
+            whole.total += histogram.total
+        return whole
+
+    def since(self, earlier: "Histogram") -> "Histogram":
+        rest = Histogram()
+        rest.counts = list(map(operator.sub, self.counts, earlier.counts))
+        rest.total = self.total - earlier.total
+        return rest
+
 
 @dataclass(frozen=True)
 class Waits:
@@ -32,10 +48,9 @@ class Waits:
     total: float
 
     @classmethod
-    def of(cls, histograms: Iterable[Histogram]) -> "Waits":
-        each = list(histograms)
-        counts = [sum(column) for column in zip(*(list(h.counts) for h in each), strict=True)]
-        count, total = sum(counts), sum(histogram.total for histogram in each)
+    def of(cls, histogram: Histogram) -> "Waits":
+        counts, total = histogram.counts, histogram.total
+        count = sum(counts)
 
         def percentile(share: float) -> float:
             seen = 0
@@ -56,7 +71,7 @@ class Waits:
 
 @dataclass(frozen=True)
 class LoaderStats:
-    """Of one iteration so far."""
+    """Of one iteration so far, or of one interval of it."""
 
     elapsed: float
     num_items: int  # What the consumer has taken: batches, or samples.
@@ -79,3 +94,29 @@ class LoaderStats:
             f"{self.bytes_per_second / 1e6:.1f} MB/s), queue occupied {self.occupancy_rate:.0%}; "
             f"consumer waits {self.consumer_wait}; producer waits {self.producer_wait}"
         )
+
+
+class Totals(NamedTuple):
+    """What an iteration has counted up to one moment."""
+
+    elapsed: float
+    items: int
+    size: int
+    empty: float  # Seconds in which the next item was not ready.
+    producers: Histogram
+    consumer: Histogram
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals(
+            self.elapsed - earlier.elapsed,
+            self.items - earlier.items,
+            self.size - earlier.size,
+            self.empty - earlier.empty,
+            self.producers.since(earlier.producers),
+            self.consumer.since(earlier.consumer),
+        )
+
+    def stats(self) -> LoaderStats:
+        occupancy = max(0.0, 1 - self.empty / self.elapsed) if self.items else 0.0
+        waits = Waits.of(self.producers), Waits.of(self.consumer)
+        return LoaderStats(self.elapsed, self.items, self.size, *waits, occupancy)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.errors import InvalidInputError, InvalidTypeError, NeverStopping, brief
 from tqlite.values.tags import Copier, Tag
 
 Where = Mapping[str, Any] | Callable[[Tag], Any] | str | None
@@ -52,8 +52,10 @@ def _comparable(value: Any) -> Any:
 
 def compile_where(where: Where) -> Test | None:
     """A function whose result is truthy for the tags that match, or None for no filter."""
-    if where is None or callable(where):
-        return where
+    if where is None:
+        return None
+    if callable(where):
+        return NeverStopping(where, "the function given as where")
     if isinstance(where, Mapping):
         plain = Copier(any_object=True).copy(dict(where))
         wanted = {name: _comparable(value) for name, value in plain.items()}.items()

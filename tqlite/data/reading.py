@@ -1,0 +1,186 @@
+"""Reading a share pass by pass: here, in a `Loader`'s threads, or in `DataLoader` workers."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from tqlite.data import callers, passes
+from tqlite.data.callers import Caller
+from tqlite.data.passes import Cursor, Passes, Start, Turns
+from tqlite.data.shares import Share
+from tqlite.errors import SnapshotError
+
+if TYPE_CHECKING:
+    from tqlite.data.workers import WorkersEnd
+
+Transform = Callable[[Any], Any]
+
+_REMEDIES = {
+    "DataLoader workers": "use torchdata's StatefulDataLoader or tqlite.Loader, and save its state",
+    "Accelerate": "resume with accelerator.skip_first_batches, or set use_stateful_dataloader",
+}
+
+
+class Reading:
+    """Everything that changes in a dataset. Each process has its own copy."""
+
+    def __init__(self, share: Share, transform: Transform | None) -> None:
+        self.share, self.transform, self.passes = share, transform, Passes()
+        self.workers_end: WorkersEnd | None = None  # For the workers that are started next.
+
+    def _in_worker(self) -> "WorkersEnd | None":
+        """In a worker, catch up with the loader's process, and return the link to it."""
+        link = self.workers_end if get_worker_info() else None
+        if link and (news := link.news()):
+            start, self.passes.chosen, samples = news
+            self.passes.move(start)
+            self.passes.current = None
+            self.share.keep_first(samples)
+        return link
+
+    def _caller(self) -> Caller:
+        link = self._in_worker()
+        return link.caller if link else callers.find(self)
+
+    def cursor(self, start: Start, caller: Caller) -> Cursor:
+        sharding, rank = self.share.sharding_for(caller)
+        cursor = Cursor(start.epoch, start.taken, sharding, rank, self.passes.serial)
+        if start.taken and start.taken[-1][0] == sharding:
+            cursor.history, cursor.first = start.taken[:-1], start.taken[-1][1]
+            cursor.turns, cursor.done = start.turns, start.into_run
+        elif start.turns.workers > 1:
+            raise SnapshotError(
+                "a worker's state resumes only with the same world size and batching; to change "
+                "them, take the state from tqlite.Loader"
+            )
+        return cursor
+
+    def length(self) -> int:
+        caller = self._caller()
+        self.share.meet()
+        whole_epoch = self.cursor(Start(self.passes.upcoming().epoch), caller)
+        return self.share.step_count(whole_epoch, caller)
+
+    def set_epoch(self, epoch: int) -> None:
+        caller = self._caller()
+        loader = None if get_worker_info() else callers.accelerate_loader()
+        if loader is None:
+            self.passes.choose(epoch)
+            return
+        self.passes.follow(epoch)
+        if caller.sliced and caller.direct and not loader.drop_last:
+            # Accelerate fills the last batch up with repeats, and `gather_for_metrics` drops them
+            # only if it knows how many are real. For an iterable dataset, it miscounts.
+            cursor = self.cursor(self.passes.upcoming(), caller)
+            samples = self.share.step_count(cursor, caller) - cursor.first
+            loader.remainder = samples % (loader.batch_size * caller.divided_among)
+
+    def begin(self) -> tuple[Cursor, Caller]:
+        """Start a pass in this process."""
+        caller, worker = self._caller(), get_worker_info()
+        self.share.meet()
+        self.share.batcher.access.check()
+        start = self.passes.upcoming()
+        cursor = self.passes.current = self.cursor(start, caller)
+        worker_count = worker.num_workers if worker else 1
+        if worker and cursor.turns.workers == 1 and worker_count > 1:
+            cursor.first += worker.id * caller.run
+            cursor.turns = Turns(worker_count, caller.run)
+        elif cursor.turns.workers != worker_count:
+            raise SnapshotError(
+                f"this state is of one of {cursor.turns.workers} workers; resume it with as many"
+            )
+        if link := self._in_worker():
+            link.began(
+                steps_left=cursor.first + cursor.done < self.share.step_count(cursor, caller)
+            )
+        elif caller.accelerate:
+            cursor.read_ahead_by = "Accelerate"
+        # A worker's count serves a dataset that loops over this one, until the loader's next pass.
+        # torchdata may drop the empty rest of an epoch unread.
+        if worker or (start.finished and start.restored):
+            self.passes.count(cursor)
+        return cursor, caller
+
+    def items(self, cursor: Cursor, caller: Caller, lane: int = 0, lanes: int = 1) -> Iterator[Any]:
+        """What is left from the cursor on; with several `lanes`, every so many items of that."""
+        plan = self.share.plan(cursor.epoch, cursor.history, cursor.sharding)
+        step_count, batcher = self.share.step_count(cursor, caller), self.share.batcher
+        span = lanes * batcher.read_ahead
+
+        def runs_of_items(first: int) -> Iterator[Any]:
+            for start in itertools.count(first, span):
+                steps = cursor.steps(np.arange(start, start + span, lanes))
+                batches = cursor.rank + plan.world_size * steps[steps < step_count]
+                if not len(batches):
+                    return
+                starts, ends = plan.bounds[batches], plan.bounds[batches + 1]
+                if cursor.sharding.batched:
+                    spans = zip(starts.tolist(), ends.tolist(), strict=True)
+                    yield (batcher.batch(plan.order[start:end]) for start, end in spans)
+                else:
+                    yield batcher.samples(plan.order[starts])
+
+        items = itertools.chain.from_iterable(runs_of_items(cursor.done + lane))
+        return items if self.transform is None else map(self.transform, items)
+
+    def consumed(self, items: Iterator[Any], cursor: Cursor, caller: Caller) -> Iterator[Any]:
+        """Hand the items on, moving the cursor, and count the pass once it is more than a peek."""
+        peek_ends = cursor.done + caller.peek * caller.run
+        for item in items:
+            cursor.done += 1
+            yield item
+            if cursor.done == peek_ends:
+                self.passes.count(cursor)
+        within_a_peek = cursor.done < peek_ends and caller.batch_size is not None
+        resumed = bool(cursor.first or cursor.history)
+        if resumed or not within_a_peek or cursor.sharding.world_size == 1:
+            self.passes.count(cursor)
+        if not get_worker_info():
+            self.end(cursor)
+
+    def end(self, cursor: Cursor) -> None:
+        cursor.done = len(self.share)  # No rank has more steps, so any rank's state is finished.
+        self.share.end_pass(cursor, epochs_chosen=self.passes.chosen)
+
+    def state(self) -> dict[str, Any]:
+        self._in_worker()
+        cursor = self.passes.current
+        if cursor is None:
+            start = self.passes.next
+            position = start if start.taken else self.cursor(start, self._caller()).saved()
+        elif cursor.read_ahead_by and not self._caller().stateful:
+            raise SnapshotError(
+                f"this dataset is read ahead by {cursor.read_ahead_by}, so it does not know what "
+                f"was consumed; {_REMEDIES[cursor.read_ahead_by]}"
+            )
+        else:
+            position = cursor.saved()
+        return passes.as_state(self.share.snapshot, self.share.shuffle, position)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        caller = self._caller()
+        snapshot, shuffle, start = passes.from_state(state)
+        if shuffle != self.share.shuffle and (shuffle.on or self.share.shuffle.on):
+            raise SnapshotError(
+                f"the state was saved with {shuffle}, and this dataset has {self.share.shuffle}"
+            )
+        self.share.return_to(snapshot)
+        chosen_epoch = self.passes.next.epoch if self.passes.chosen else start.epoch
+        if start.turns.workers > 1:  # One worker cannot tell whether the others have finished.
+            gives_way = chosen_epoch > start.epoch
+        else:
+            start = start._replace(finished=self._is_finished(start))
+            gives_way = start.finished and chosen_epoch != start.epoch
+        if gives_way:  # torchdata loads a state after the program has called `set_epoch`.
+            return
+        self.passes.load(start._replace(restored=caller.stateful))
+        if link := self._in_worker():
+            link.restored(start.epoch)
+
+    def _is_finished(self, start: Start) -> bool:
+        sharding, steps = start.taken[-1]
+        return steps >= len(self.share.plan(start.epoch, start.taken[:-1], sharding).batches(0))
