@@ -4,10 +4,11 @@ import pickle
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import FORK, Child, cli, column, disk_use, files_of, in_child, memory, same
-from tensordict import TensorDict
+from tensordict import TensorDict, tensorclass
 
 import tqlite
 
@@ -220,3 +221,55 @@ def test_a_read_only_store_reads_a_buffer_and_a_truncated_one_is_an_error(buffer
         store.buffer("sim")
     assert [problem.field for problem in store.verify()] == ["pos"]
     buffer.delete()
+
+
+@tensorclass
+class Step:
+    x: torch.Tensor
+    goal: str
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        TensorDict({"x": torch.ones(2), "goal": ["left", "right"]}, [2]),
+        TensorDict({"x": torch.ones(2), "inner": {"goal": "left"}}, [2]),
+        Step(torch.ones(2), "left", batch_size=[2]),
+        {"x": torch.ones(2), "goal": np.ma.array([1, 2], mask=[True, False])},
+        {"x": torch.ones(2), "goal": [2**53 + 1, 0.5]},
+    ],
+)
+def test_what_a_buffer_cannot_hold_is_refused_and_nothing_is_written(store, rows):
+    buffer = store.from_schema("p", batch_size=[2])
+    for write in (
+        lambda: buffer.__setitem__(slice(None), rows),
+        lambda: buffer.tensordict.update(rows),
+    ):
+        with pytest.raises(tqlite.InvalidTypeError, match="goal"):
+            write()
+    assert list(buffer.keys()) == []
+
+
+@pytest.mark.parametrize("count", [4, 20000])
+def test_default_keys_never_replace_an_earlier_commits_samples(store, count):
+    buffer = store.from_schema("p", batch_size=[count])
+    store.kv_put("0", "p", {"other": 1})
+    buffer[count - 1] = {"step": torch.tensor(1)}
+    buffer.commit()
+    buffer[:] = {"step": torch.full((count,), 2)}
+    with pytest.raises(tqlite.AlreadyExistsError, match=f"'{count - 1}'.*keys="):
+        buffer.commit()
+    assert len(store.kv_list()["p"]) == 2
+    assert buffer.commit(keys=list(map(str, range(count)))).size == count
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_ambient_modes_do_not_leak_into_a_buffer(store, mode):
+    ones = torch.ones(2, 3)
+    with mode():
+        buffer = store.from_schema("p", batch_size=[2])
+        buffer[:] = {"x": ones, "y": [1.0, 2.0]}
+        view = buffer.tensordict
+        assert buffer[[1]]["y"].tolist() == [2.0]
+    view["x"].add_(1)
+    assert buffer[0]["x"].tolist() == [2.0] * 3

@@ -158,7 +158,8 @@ class Buffer:
         tags: Sequence[Mapping[str, Any]] | None = None,
     ) -> KVBatchMeta:
         """Put rows as samples, atomically: by default those assigned through this handle since its
-        last commit, in ascending order, under the keys `str(row)`."""
+        last commit, in ascending order, under the keys `str(row)`. Those keys never replace a
+        stored field, so rows that were filled again need `keys`."""
         self._fields.check()
         if self._pid != os.getpid():
             self._forget_assigned()

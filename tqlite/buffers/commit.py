@@ -17,6 +17,7 @@ from tqlite.values import names
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
 
 _ROWS_A_PUT = 1 << 14
+_DEFAULT_KEYS = "rows are keyed by their number, so to commit them again, pass keys="
 
 
 def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
@@ -46,6 +47,7 @@ def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
         own_keys = list(map(str, rows[part].tolist())) if keys is None else keys[part]
         own_tags = None if tags is None else tags[part]
         made = Put.checked(own_keys, fields.partition, own_tags, any_object)
+        made.replacing_refused = None if keys is not None else _DEFAULT_KEYS
         made.blocks = _blocks(fields, rows[part])
         return made
 

@@ -82,7 +82,9 @@ class Fields:
         slots = dict(self.slots)
         for index, field in enumerate(record.fields):
             if field.path not in slots:
-                slots[field.path] = self._mapped(record, index)
+                # The tensor outlives whatever modes its first user happens to be in.
+                with torch.inference_mode(False), torch.device("cpu"):
+                    slots[field.path] = self._mapped(record, index)
         self.slots = dict(sorted(slots.items()))
         self._by_name = {
             shown(path): (

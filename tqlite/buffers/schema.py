@@ -1,19 +1,21 @@
 """A buffer's schema, and checking the values that are written against it."""
 
+import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import NonTensorData, NonTensorStack, is_tensor_collection, is_tensorclass
 
 from tqlite.columns import tensors
 from tqlite.columns.encode import MAX_NESTING
 from tqlite.engine.buffer_files import BufferField
 from tqlite.engine.staging import MAX_FIELDS
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.values import lists
 from tqlite.values.names import Path, field_paths, shown
 
 
@@ -33,15 +35,25 @@ def leaves(tree: Any, under: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The values of nested mappings or TensorDicts, by path."""
     if len(under) >= MAX_NESTING:
         raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
-    for name, value in tree.items():
+    for name, value in _entries(tree):
         path = under + field_paths([name])[0]
-        if isinstance(value, Mapping | TensorDictBase):
+        if is_tree(value):
             yield from leaves(value, path)
         else:
             yield path, value
 
 
+def _entries(tree: Any) -> Iterable[tuple[Any, Any]]:
+    """A tensorclass's `items` leaves out what is no tensor, which must be refused, not lost."""
+    if not is_tensorclass(tree):
+        return tree.items()
+    values = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return [(name, value) for name, value in values.items() if value is not None]
+
+
 def is_tree(value: Any) -> bool:
+    if isinstance(value, NonTensorData | NonTensorStack):
+        return False
     return isinstance(value, Mapping) or is_tensor_collection(value)
 
 
@@ -85,13 +97,11 @@ def check_names(paths: Sequence[Path]) -> None:
 def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
     """A dense tensor of `dtype`, if that loses nothing. Python floats have no dtype to lose."""
     untyped = not isinstance(value, torch.Tensor | np.ndarray | np.generic)
-    try:
-        tensor = value if isinstance(value, torch.Tensor) else tensors.from_numpy(np.asarray(value))
-    except ValueError:
-        tensor = None
-    if tensor is None or tensor.is_nested:
+    tensor = _dense(value)
+    if tensor is None:
         raise InvalidTypeError(
-            f"field {shown(path)!r} needs a dense tensor, an array or numbers, not {brief(value)}"
+            f"field {shown(path)!r} needs a dense tensor, an array, or numbers that fit one dtype, "
+            f"not {brief(value)}; put anything else with kv_batch_put"
         )
     if dtype is None:
         return (
@@ -109,6 +119,15 @@ def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor
         f"field {shown(path)!r} has dtype {dtype}, and these {tensor.dtype} values would lose "
         "information in it; convert them yourself if that is meant"
     )
+
+
+def _dense(value: Any) -> torch.Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return None if value.is_nested else value
+    if isinstance(value, np.ma.MaskedArray | NonTensorData | NonTensorStack):
+        return None
+    array = lists.exact_array(value)
+    return None if array is None else tensors.from_numpy(array)
 
 
 def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> bool:

@@ -11,7 +11,7 @@ from tqlite.catalog.connection import Database
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.queries import Partition, Rows
 from tqlite.catalog.schema import CLEARED, ID_MASK, LIVE, MAX_PARTITION, rows_of
-from tqlite.errors import InvalidInputError, KeyNotFoundError, brief, listed
+from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.values import shapes, tags
 from tqlite.values.layouts import NO_FIELDS, Layout, merger
 from tqlite.values.tags import Tag
@@ -32,6 +32,7 @@ class Staged:
     cleared: bool = False  # Add them as cleared samples, beside any live ones with these keys.
     # The tags that these were made from: names that they have lost are removed. None removes all.
     tags_read: Sequence[str | None] | None = None
+    replacing_refused: str | None = None  # If given, no stored field is replaced, and this is why.
 
 
 class Stored(NamedTuple):
@@ -116,6 +117,8 @@ class Changes:
         old = Rows() if staged.cleared else queries.by_keys(self.db, partition.id, staged.keys)
         if staged.ids is not None and old.ids != list(staged.ids):
             raise stale(staged.partition, sorted(set(staged.ids) - set(old.ids)))
+        if staged.replacing_refused and old.keys:
+            _check_nothing_replaced(old, staged)
         first = rows_of(partition.id)[0] + self.next_sample
         fresh = range(first, first + len(staged.keys) - len(old.keys))
         self.next_sample += len(fresh)
@@ -266,12 +269,22 @@ class Changes:
             self.db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, json.dumps(body)))
 
 
+def _check_nothing_replaced(old: Rows, staged: Staged) -> None:
+    new = dict(zip(staged.keys, staged.layouts, strict=True))
+    for key, layout in zip(old.keys, old.layouts, strict=True):
+        if shared := sorted(layout.names & new[key].names):
+            raise AlreadyExistsError(
+                f"key {brief(key)} of partition {brief(staged.partition)} has fields "
+                f"{listed(shared)} already; {staged.replacing_refused}"
+            )
+
+
 def _combinable(puts: Sequence[Staged], start: int) -> Sequence[Staged]:
     keys: set[str] = set()
     for stop in range(start, len(puts)):
         put = puts[stop]
-        plain = put.ids is None and not put.cleared and put.partition == puts[start].partition
-        if not plain or not keys.isdisjoint(put.keys):
+        plain = put.ids is None and not put.cleared and not put.replacing_refused
+        if not plain or put.partition != puts[start].partition or not keys.isdisjoint(put.keys):
             return puts[start : max(stop, start + 1)]
         keys.update(put.keys if stop + 1 < len(puts) else ())
     return puts[start:]

@@ -16,7 +16,7 @@ from tqlite.catalog.changes import Changes, Staged, Stored
 from tqlite.disk.appender import Lease
 from tqlite.engine.core import Core
 from tqlite.engine.staging import Put, stage
-from tqlite.errors import DiskError, InvalidInputError, KeyNotFoundError
+from tqlite.errors import AlreadyExistsError, DiskError, InvalidInputError, KeyNotFoundError
 from tqlite.values import tags
 from tqlite.values.layouts import parse_layout
 
@@ -95,7 +95,7 @@ class Committer:
 
         try:
             outcomes = self._core.write(change, durable=durable)
-        except (KeyNotFoundError, InvalidInputError):
+        except (KeyNotFoundError, InvalidInputError, AlreadyExistsError):
             if len(group) == 1:
                 raise
             for pending in group:  # One of them is at fault, and the others go through.

@@ -41,6 +41,7 @@ class Put:
     ids: Sequence[int] | None = None  # See `Staged`.
     cleared: bool = False
     tags_read: Sequence[str | None] | None = None
+    replacing_refused: str | None = None
 
     @classmethod
     def checked(
@@ -100,6 +101,7 @@ def stage(core: Core, put: Put, lease: Lease, *, durable: bool) -> Staged:
         put.ids,
         put.cleared,
         put.tags_read,
+        put.replacing_refused,
     )
 
 
