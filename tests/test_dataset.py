@@ -1,5 +1,7 @@
 """What a dataset selects and delivers."""
 
+import asyncio
+import math
 import pickle
 
 import numpy as np
@@ -250,3 +252,124 @@ def test_a_workers_private_memory_stays_flat(store):
         return marks[1] - marks[0]
 
     assert Child(growth).result() < 2 << 20
+
+
+def test_one_row_never_changes_anothers_value_or_dtype(store):
+    stamp = 1767225600123456789
+    columns = {"small": [1, 0.5], "stamp": [stamp, math.nan], "flag": [True, 2]}
+    tags = [{f"t_{name}": column[row] for name, column in columns.items()} for row in (0, 1)]
+    arrays = {"a": [np.ones(1, np.float32), np.ones(1)], "u": [np.uint64(2**64 - 1), -1]}
+    store.kv_batch_put(["a", "b"], "p", columns | arrays, tags)
+    first, _ = store.dataset("p", tags=list(tags[0]))
+    [batch] = store.dataset("p", tags=list(tags[0]), batch_size=2)
+    for prefix in ("", "t_"):
+        alone = [first[prefix + name] for name in columns]
+        assert same(alone, [torch.tensor(1), torch.tensor(stamp), torch.tensor(True)])
+        assert batch[f"{prefix}small"].tolist() == [1, 0.5]
+        assert batch[f"{prefix}stamp"][0].item() == stamp
+    assert same(batch["a"], [torch.ones(1), torch.ones(1, dtype=torch.float64)])
+    assert [number.item() for number in batch["u"]] == [2**64 - 1, -1]
+
+
+def test_lists_of_numbers_are_tensors_where_a_layout_or_length_is_asked_for(store):
+    ids = [[7, 8, 9], [], [4]]
+    others = {"text": list("abc"), "calls": [[], [], [{"name": "f"}]], "w": [[1], [0.5], [2]]}
+    store.kv_batch_put(list("abc"), "p", {"ids": ids} | others)
+    store.kv_put("d", "p", {"ids": torch.tensor([5, 6]), "text": "d", "calls": [], "w": [3]})
+    padded = torch.tensor([[7, 8, 9], [-1, -1, -1], [4, -1, -1], [5, 6, -1]])
+    options = {"layout": "padded", "pad_value": -1}
+    [batch] = store.dataset("p", batch_size=4, with_lengths=True, **options)
+    got = store.kv_batch_get(list("abcd"), "p", **options)
+    for result in (batch, got):
+        assert same(result["ids"], padded)
+        assert result["w"].tolist() == [[1], [0.5], [2], [3]]
+        assert list(result["calls"]) == [*others["calls"], []]
+    assert batch["_lengths"]["ids"].tolist() == [3, 0, 1, 2]
+    by_tokens = store.dataset("p", fields="ids", max_tokens=4)
+    assert [batch["ids"].values().tolist() for batch in by_tokens] == [[7, 8, 9], [5, 6, 4], []]
+    [window] = store.dataset("p", keys="a", fields={"x": ("ids", slice(1, 3))})
+    assert window["x"].tolist() == [8, 9]
+    assert [sample["ids"] for sample in store.dataset("p", keys=list("abc"))] == ids
+    assert rows(store.kv_batch_get(list("abc"), "p").get("ids")) == ids
+
+
+def test_lists_that_no_dtype_holds_are_not_rounded_into_one(store):
+    store.kv_batch_put(["a", "b"], "p", {"x": [[2**53 + 1], [0.5]]})
+    with pytest.raises(ValueError, match=r"'x'.*dtype"):
+        store.dataset("p", batch_size=2, layout="padded")
+    with pytest.raises(ValueError, match=r"'x'.*dtype"):
+        store.kv_batch_get(["a", "b"], "p", layout="dense")
+
+
+def test_a_view_delivers_only_its_own_fields(filled):
+    filled.kv_batch_put(KEYS, "p", {"obs": {"a": torch.ones(COUNT), "b": torch.zeros(COUNT)}})
+    filled.add_view("v", "p", fields={"x": "n", "seen": "obs"})
+    sample = next(iter(filled.dataset(view="v", fields=[("seen", "b")])))
+    assert same(sample, {"seen": {"b": torch.tensor(0.0)}})
+    for outside in ("text", "n"):
+        with pytest.raises(tqlite.FieldNotFoundError, match=f"'{outside}'.*view.*'x', 'seen'"):
+            filled.dataset(view="v", fields=outside)
+
+
+def test_a_key_comes_as_often_as_it_was_asked_for(filled):
+    assert numbers(filled.dataset("p", keys=["3", "1", "3"], batch_size=9)) == [[3, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[1, 2],
+        np.s_[:2, 1:],
+        np.s_[..., 0],
+        np.s_[0, :, [2, 0]],
+        np.s_[-1, ..., ::2],
+        np.s_[:, 1],
+    ],
+)
+def test_a_window_may_have_several_dimensions(store, index):
+    cubes = [torch.arange(length * 12).reshape(length, 3, 4) for length in (2, 3)]
+    store.kv_batch_put(["a", "b"], "p", {"cube": cubes})
+    store.add_view("v", "p", fields={"w": ("cube", index)})
+    [batch] = store.dataset(view="v", batch_size=2)
+    assert same(rows(batch["w"]), [cube[index] for cube in cubes])
+    for wrong, cause in ((np.s_[0, 0, 0, 0], "too few"), (np.s_[:, 3], "too short")):
+        with pytest.raises(ValueError, match=cause):
+            store.dataset("p", fields={"w": ("cube", wrong)})
+
+
+def stop(*_):
+    raise StopIteration
+
+
+def test_stop_iteration_from_users_code_is_an_error(filled):
+    stopping = filled.dataset("p", transform=stop)
+    for use in (
+        lambda: list(stopping),
+        lambda: list(DataLoader(stopping, None, num_workers=1)),
+        lambda: list(DataLoader(stopping.indexed(), 4)),
+        lambda: list(tqlite.Loader(filled.dataset("p", batch_size=4, transform=stop))),
+        lambda: filled.dataset("p", where=stop),
+        lambda: asyncio.run(filled.async_kv_put("k", "q", {"x": 1}, data_parser=stop)),
+    ):
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            use()
+    with pytest.raises(IndexError):
+        list(filled.dataset("p", transform=lambda _: [][0]).indexed())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_ambient_modes_do_not_leak_into_a_dataset(filled, mode):
+    filled.kv_batch_put(
+        KEYS, "p", {"grid": [torch.ones(1 + n % 2, 1 + n % 3) for n in range(COUNT)]}
+    )
+    with mode():
+        samples = iter(filled.dataset("p", shuffle=True, with_lengths=True))
+        next(samples)
+        padded = filled.dataset("p", batch_size=4, layout="padded", pad_value=-1)
+        ragged = next(iter(filled.dataset("p", batch_size=4)))
+    padded.set_epoch(1)
+    later = next(samples)
+    assert not any(later[name].is_inference() for name in ("n", "curve"))
+    assert later["_lengths"]["curve"].item() == len(later["curve"])
+    assert next(iter(padded))["curve"][0].tolist() == [0, 1, 2, 3, -1, -1, -1]
+    assert (ragged["curve"].device.type, ragged["grid"].device.type) == ("cpu", "cpu")

@@ -97,7 +97,7 @@ def _plan(db: Database, partition: str, keys: list[str]) -> Plan:
 
 
 def get(
-    handle: Handle, keys: Any, partition: str, select: Any, layout: str, pad_value: Any
+    handle: Handle, keys: Any, partition: str, select: Any, layout: str | None, pad_value: Any
 ) -> "TensorDict":
     partition, keys = names.check_name(partition, "partition"), names.check_keys(keys)
     asked = None if select is None else names.field_paths(select)
@@ -108,12 +108,13 @@ def read(
     handle: Handle,
     plan: Callable[[], Plan],
     asked: list[Path] | None,
-    layout: str = "jagged",
+    layout: str | None = None,
     pad_value: Any = 0,
 ) -> "TensorDict":
     from tqlite.columns import decode, fetch
 
-    decode.check_layout(layout)
+    if layout is not None:
+        decode.check_layout(layout)
     engine, options, failed = handle.engine, handle.options, None
     engine.upkeep.start()
     while True:

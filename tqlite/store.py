@@ -198,12 +198,14 @@ class Store:
         partition_id: str,
         select_fields: FieldNames | None = None,
         *,
-        layout: str = "jagged",
+        layout: str | None = None,
         pad_value: PadValue = 0,
     ) -> "TensorDict":
         """Copy out the fields that all these keys have, with rows in the order asked.
 
         `layout` is "jagged" (nested tensors), "dense" (stacked) or "padded" (with `pad_value`).
+        By default tensors are jagged, and lists of numbers and NumPy arrays stay as they were put;
+        with a `layout`, those become tensors too.
         """
         return kv.get(self._handle, keys, partition_id, select_fields, layout, pad_value)
 
@@ -212,7 +214,7 @@ class Store:
         meta: KVBatchMeta,
         select_fields: FieldNames | None = None,
         *,
-        layout: str = "jagged",
+        layout: str | None = None,
         pad_value: PadValue = 0,
     ) -> "TensorDict":
         """As `kv_batch_get`, for the keys and fields of a meta."""
@@ -395,7 +397,7 @@ class Store:
         snapshot: "Snapshot | None" = None,
     ) -> "Dataset":
         """A sharded `IterableDataset` over a snapshot of a partition. See docs/training.md."""
-        from tqlite.data import batching, dataset, order, ranks, selection, shares, views
+        from tqlite.data import dataset, order, ranks, selection, shares, sources, views
 
         own_ranks = ranks.Ranks(rank, world_size)
         meeting = shares.meeting_for_new_dataset(own_ranks)
@@ -403,7 +405,7 @@ class Store:
             query = views.Query.checked(
                 self._handle, partition, view, fields, tags, keys, where, missing, cleared
             )
-            style = batching.Style(layout, pad_value, with_keys, with_lengths)
+            style = sources.Style(layout, pad_value, with_keys, with_lengths, bool(max_tokens))
             sharding = order.Sharding(own_ranks.world_size, batch_size, max_tokens, tail)
             shuffling = order.Shuffle(bool(shuffle), seed)
             wanted = None if snapshot is None else selection.Snapshot(*snapshot)

@@ -19,6 +19,8 @@ from tqlite.values.names import Path, shown
 
 LAYOUTS = ("jagged", "dense", "padded")
 
+MIXED = "dtype or rank, and so in shape or type"
+
 PadValue = float | Mapping[Any, float]
 
 

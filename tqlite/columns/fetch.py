@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from tqlite.columns import decode, shortcuts
-from tqlite.disk.memory import Data
+from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE
 from tqlite.engine.reading import ValueReader
-from tqlite.values import shapes as seen_shapes
-from tqlite.values.layouts import Column, Table
+from tqlite.values import lists, shapes as seen_shapes
+from tqlite.values.layouts import Column, Field, Table
 from tqlite.values.names import Path, nest
 
 
@@ -42,35 +43,45 @@ def batch(
     table: Table,
     paths: Sequence[Path],
     seen: str,
-    layout: str,
+    layout: str | None,
     pad_value: decode.PadValue,
     allow_pickle: bool,
 ) -> TensorDict:
-    make: Callable[[Column, Data], Any]
-    make = functools.partial(_tensor_column, decode.Assembler(), seen, layout, pad_value)
+    """With no `layout`, tensors are jagged and nothing else is made a tensor."""
+    assemble = functools.partial(_tensor, decode.Assembler(), seen, layout or "jagged", pad_value)
+
+    def from_column(column: Column, data: Data) -> torch.Tensor:
+        return assemble(column.field, column.extents[:, SHAPE:], data)
+
     fields: dict[Path, Any] = {}
     for path in paths:
         columns = table.columns(path)
         if len(columns) == 1 and columns[0].field.is_tensor:
-            fields[path] = reader.read(columns[0], make)
+            fields[path] = reader.read(columns[0], from_column)
             continue
-        if layout != "jagged" and all(column.field.is_tensor for column in columns):
-            raise decode.unstackable(path, layout, "dtype or rank, and so in shape or type")
-        fields[path] = shortcuts.object_stack(
-            by_row(reader, columns, table.size, functools.partial(_values, allow_pickle))
-        )
+        rows = by_row(reader, columns, table.size, functools.partial(_values, allow_pickle))
+        survey = lists.Survey()
+        numeric = layout is not None and survey.add(rows) and not survey.all_empty
+        if numeric and (dtype := survey.dtype()) is not None:
+            shapes = np.array(survey.shapes)
+            field = Field(path, dtype.name, dtype.itemsize, shapes.shape[1])
+            fields[path] = assemble(field, shapes, lists.joined(map(np.asarray, rows), dtype))
+        elif layout in ("dense", "padded") and (numeric or all(c.field.is_tensor for c in columns)):
+            raise decode.unstackable(path, layout, decode.MIXED)
+        else:
+            fields[path] = shortcuts.object_stack(rows)
     return shortcuts.tensordict(nest(fields), torch.Size((table.size,)))
 
 
-def _tensor_column(
+def _tensor(
     assembler: decode.Assembler,
     seen: str,
     layout: str,
     pad_value: decode.PadValue,
-    column: Column,
+    field: Field,
+    shapes: Ints,
     data: Data,
 ) -> torch.Tensor:
-    field, shapes = column.field, column.extents[:, SHAPE:]
     if not field.rank:
         return decode.dense(field, (len(shapes),), data)
     if layout == "jagged" and field.rank == 1:

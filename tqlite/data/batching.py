@@ -1,7 +1,6 @@
 """From positions in a selection to the dicts that a dataset yields."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from tqlite.columns import decode
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
-from tqlite.data.sources import Source, field_source, tag_source
+from tqlite.data.sources import Source, Style, field_source, tag_source
 from tqlite.data.views import Pick
 from tqlite.disk.memory import Ints
 from tqlite.disk.segments import raw_sizes
@@ -19,17 +18,6 @@ from tqlite.values.names import Path, nest, shown
 
 _READ_AHEAD_BYTES = 1 << 20
 _READ_AHEAD_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Style:
-    layout: str
-    pad_value: decode.PadValue
-    with_keys: bool
-    with_lengths: bool
-
-    def __post_init__(self) -> None:
-        decode.check_layout(self.layout, ("auto", *decode.LAYOUTS))
 
 
 class _Keys(Source):
@@ -66,7 +54,7 @@ class Batcher:
         self._fields = [
             (
                 pick.name,
-                field_source(selection, pick, access, style.layout, style.pad_value, allow_pickle),
+                field_source(selection, pick, access, style, allow_pickle),
             )
             for pick in selection.picks(asked)
         ]

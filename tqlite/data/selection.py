@@ -75,6 +75,15 @@ class Stored(NamedTuple):
             if len(rows)
         ]
 
+    def shapes(self) -> Ints:
+        """Of a field that every sample has, in one rank."""
+        if self.kind is None:
+            return self.extents[0][:, SHAPE:]
+        shapes = np.empty((len(self.kind), self.fields[0].rank), np.int64)
+        for _, rows, extents in self.columns(np.arange(len(self.kind))):
+            shapes[rows] = extents[:, SHAPE:]
+        return shapes
+
     def take(self, positions: Ints) -> "Stored":
         everyone = np.arange(len(positions))
         parts = [
@@ -189,7 +198,7 @@ def _pages(db: Database, query: Query) -> tuple[int, str, list[_Page]]:
     for table in (LIVE, CLEARED) if query.cleared else (LIVE,):
         found = bulk.pages(db, partition.id, table, tags=bool(query.tests or query.tags))
         if query.keys is not None:
-            found = _pages_by_keys(db, partition.id, table, query.keys)
+            found = _pages_by_keys(db, partition.id, table, list(dict.fromkeys(query.keys)))
         pages += [
             _Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found
         ]
@@ -250,7 +259,7 @@ def select(handle: Handle, query: Query) -> Selection:
 
 
 def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
-    """First-put order, or that of the keys asked for."""
+    """First-put order, or that of the keys asked for, each as often as it was asked."""
     order = np.concatenate([np.zeros(0, np.int64), *numbers]).argsort(kind="stable")
     if query.keys is None:
         return order
@@ -264,8 +273,10 @@ def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
         log.warning(
             "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
         )
-    asked = {key: at for at, key in enumerate(query.keys)}
-    return order[np.array([asked[key] for key in found], np.int64).argsort(kind="stable")]
+    samples: dict[str, list[int]] = {}  # Several, where a key was cleared, kept and used again.
+    for key, position in zip(found, order.tolist(), strict=True):
+        samples.setdefault(key, []).append(position)
+    return np.array([at for key in query.keys for at in samples.get(key, ())], np.int64)
 
 
 def _complete(selection: Selection, query: Query) -> Selection:

@@ -12,13 +12,14 @@ from torch.utils.data import get_worker_info
 from tqlite.catalog import queries
 from tqlite.data import board, order
 from tqlite.data.access import Access
-from tqlite.data.batching import Batcher, Style
+from tqlite.data.batching import Batcher
 from tqlite.data.callers import Caller
 from tqlite.data.meeting import Meeting, Offer
 from tqlite.data.order import Plan, Sharding, Shuffle
 from tqlite.data.passes import Cursor, Taken
 from tqlite.data.ranks import Ranks
 from tqlite.data.selection import Selection, Snapshot, empty, select
+from tqlite.data.sources import Style
 from tqlite.data.views import Query
 from tqlite.disk.locks import Pin
 from tqlite.engine.handle import Handle

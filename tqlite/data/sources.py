@@ -1,7 +1,8 @@
 """One delivered field or tag of a dataset. Its layout is decided once, from the whole snapshot."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,31 @@ from tqlite.columns import decode, fetch, tensors
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
-from tqlite.data.views import Index, Pick
+from tqlite.data.views import Pick
+from tqlite.data.windows import Window
 from tqlite.disk import memory
 from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE, SIZE, raw_sizes
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError, InvalidInputError, brief
-from tqlite.values import shapes as seen_shapes, tags
+from tqlite.values import lists, shapes as seen_shapes, tags
 from tqlite.values.layouts import OBJECT, Column, Field
 from tqlite.values.names import shown
+
+_NUMBERS = (bool, int, float)
+_NUMBERS_A_RUN, _LISTS_A_RUN = 1 << 16, 256
+
+
+@dataclass(frozen=True)
+class Style:
+    layout: str
+    pad_value: decode.PadValue
+    with_keys: bool
+    with_lengths: bool
+    by_tokens: bool  # Batches are made by `max_tokens`, which needs lengths.
+
+    def __post_init__(self) -> None:
+        decode.check_layout(self.layout, ("auto", *decode.LAYOUTS))
 
 
 class Source:
@@ -45,27 +62,59 @@ class TagSource(Source):
 
 
 class NumberSource(Source):
-    def __init__(self, numbers: Any) -> None:
-        self._numbers = numbers
+    """Single numbers that are all in memory. Each keeps its dtype, unless they share a batch:
+    then whole numbers become floats beside floats, or where that would round any, it is a list."""
+
+    def __init__(self, bits: Ints, kinds: Any) -> None:
+        """`kinds` gives each number's place in `_NUMBERS`, and `bits` its eight bytes."""
+        widest, is_float = int(kinds.max()), kinds == _NUMBERS.index(float)
+        self._mixed = None if widest == kinds.min() else (bits, kinds)
+        self._together = None
+        if not is_float.any():
+            self._together = bits.astype(_NUMBERS[widest])
+        elif lists.fits_a_float(bits[~is_float]):
+            self._together = np.where(is_float, bits.view(np.float64), bits)
+
+    @classmethod
+    def of(cls, runs: Iterable[list[Any]]) -> "NumberSource | None":
+        """From runs of values, unless one of them is no such number."""
+        bits, kinds = [], []
+        for values in runs:
+            if not set(map(type, values)) <= set(_NUMBERS):
+                return None
+            kinds.append(np.array([_NUMBERS.index(type(value)) for value in values], np.int8))
+            is_float, numbers = kinds[-1] == _NUMBERS.index(float), np.array(values, object)
+            bits.append(np.empty(len(values), np.int64))
+            bits[-1].view(np.float64)[is_float] = numbers[is_float]
+            try:
+                bits[-1][~is_float] = numbers[~is_float]
+            except OverflowError:
+                return None
+        return cls(np.concatenate(bits), np.concatenate(kinds))
 
     def rows(self, positions: Ints) -> list[Any]:
-        taken = self._numbers.take(positions)
-        return [torch.from_numpy(taken[at, ...]) for at in range(len(taken))]
+        if self._mixed is None:
+            assert self._together is not None
+            taken = self._together.take(positions)
+            return [torch.from_numpy(taken[at, ...]) for at in range(len(taken))]
+        bits, kinds = (array.take(positions) for array in self._mixed)
+        by_kind = bits.astype(bool), bits, bits.view(np.float64)
+        return [torch.from_numpy(by_kind[kind][at, ...]) for at, kind in enumerate(kinds.tolist())]
 
     def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
-        return torch.from_numpy(self._numbers.take(positions))
+        if self._together is None:
+            return self.rows(positions)
+        return torch.from_numpy(self._together.take(positions))
+
+
+def _in_runs(source: Source, count: int, size: int) -> Iterator[list[Any]]:
+    for start in range(0, count, size):
+        yield source.rows(np.arange(start, min(count, start + size)))
 
 
 def tag_source(texts: Texts, allow_pickle: bool) -> Source:
-    general, parts, count = TagSource(texts, allow_pickle), [], len(texts.bounds) - 1
-    for start in range(0, count, 1 << 16):
-        values = general.rows(np.arange(start, min(count, start + (1 << 16))))
-        if not set(map(type, values)) <= {bool, int, float}:
-            return general
-        parts.append(np.array(values))
-        if any(type(value) is int and not -(1 << 63) <= value < 1 << 63 for value in values):
-            return general
-    return NumberSource(np.concatenate(parts))
+    general = TagSource(texts, allow_pickle)
+    return NumberSource.of(_in_runs(general, len(texts.bounds) - 1, _NUMBERS_A_RUN)) or general
 
 
 class _FieldSource(Source):
@@ -74,22 +123,22 @@ class _FieldSource(Source):
     ) -> None:
         self._selection, self._pick, self._access = selection, pick, access
         self._stored, self._allow_pickle = selection.fields[pick.path], allow_pickle
-        if pick.window is not None:
-            self._check_window(pick.window)
 
-    def _check_window(self, index: Index) -> None:
-        name, everyone = shown(self._pick.path), np.arange(len(self._selection))
-        for field, rows, extents in self._stored.columns(everyone):
-            if field.dtype == OBJECT or not field.rank:
-                raise InvalidInputError(
-                    f"field {name!r} holds objects or single numbers, which have no window"
-                )
-            if len(short := np.flatnonzero(extents[:, SHAPE] < _needed(index))):
-                key = self._selection.key(int(short[0] if rows is None else rows[short[0]]))
-                raise InvalidInputError(
-                    f"field {name!r} of key {brief(key)} has length {extents[short[0], SHAPE]}, "
-                    f"which is too short for the index {brief(index)} ({len(short)} rows are)"
-                )
+    def _check_window(self, window: Window, shapes: Ints, rows: Ints | None = None) -> None:
+        name = shown(self._pick.path)
+        if not shapes.shape[1]:
+            raise _no_window(self._pick)
+        if window.by_dimension(shapes.shape[1]) is None:
+            raise InvalidInputError(
+                f"field {name!r} has rows of {shapes.shape[1]} dimensions, too few for the index "
+                f"{brief(window)}; to choose several positions along one, give a list"
+            )
+        if len(short := window.too_short(shapes)):
+            key = self._selection.key(int(short[0] if rows is None else rows[short[0]]))
+            raise InvalidInputError(
+                f"field {name!r} of key {brief(key)} has shape {shapes[short[0]].tolist()}, "
+                f"which is too short for the index {brief(window)} ({len(short)} rows are)"
+            )
 
     def _reader(self, positions: Ints) -> ValueReader:
         access, selection = self._access, self._selection
@@ -107,29 +156,39 @@ class _FieldSource(Source):
         )
 
     def _cut(self, column: Column, data: Data) -> list[Any]:
-        rows, index = (
-            decode.arrays(column.field, column.extents[:, SHAPE:], data),
-            self._pick.window,
-        )
-        return rows if index is None else [row[index, ...].copy() for row in rows]
+        rows = decode.arrays(column.field, column.extents[:, SHAPE:], data)
+        return rows if self._pick.window is None else list(map(self._pick.window.of, rows))
+
+    def _objects(self, column: Column, data: Data) -> list[Any]:
+        shapes = column.extents[:, SHAPE:]
+        return decode.values(column.field, shapes, data, allow_pickle=self._allow_pickle)
+
+
+class ObjectSource(_FieldSource):
+    """Values as they were put."""
+
+    def rows(self, positions: Ints) -> list[Any]:
+        return self._each(positions, self._objects)
 
 
 class MixedSource(_FieldSource):
-    """Objects, or rows that differ in dtype or rank."""
+    """Tensors that differ in dtype or rank."""
+
+    def __init__(self, selection: Selection, pick: Pick, access: Access) -> None:
+        super().__init__(selection, pick, access, False)
+        if pick.window is not None:
+            for _, rows, extents in self._stored.columns(np.arange(len(selection))):
+                self._check_window(pick.window, extents[:, SHAPE:], rows)
 
     def rows(self, positions: Ints) -> list[Any]:
-        return self._each(positions, self._values)
+        return self._each(positions, self._tensors)
 
-    def _values(self, column: Column, data: Data) -> list[Any]:
-        if self._pick.window is None:
-            return decode.values(
-                column.field, column.extents[:, SHAPE:], data, allow_pickle=self._allow_pickle
-            )
+    def _tensors(self, column: Column, data: Data) -> list[Any]:
         return [tensors.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
 class TensorSource(_FieldSource):
-    """Rows of one rank, and of one dtype, or numbers and arrays that NumPy promotes to one."""
+    """Rows of one dtype and rank, whose shapes before any window are `whole`."""
 
     def __init__(
         self,
@@ -137,18 +196,17 @@ class TensorSource(_FieldSource):
         pick: Pick,
         access: Access,
         field: Field,
-        layout: str,
-        pad_value: decode.PadValue,
+        whole: Ints,
+        style: Style,
     ) -> None:
         super().__init__(selection, pick, access, False)
-        self._whole = self._stored.extents[0][:, SHAPE:]
-        if self._stored.kind is not None:
-            self._whole = np.empty((len(selection), field.rank), np.int64)
-            for _, rows, extents in self._stored.columns(np.arange(len(selection))):
-                self._whole[rows] = extents[:, SHAPE:]
-        self._first, self._shapes = _window(self._whole, pick.window)
+        self._whole = self._shapes = whole
+        self._first: Ints | int | None = 0
+        if pick.window is not None:
+            self._check_window(pick.window, whole)
+            self._first, self._shapes = pick.window.starts(whole), pick.window.shapes(whole)
         self._field = field._replace(rank=self._shapes.shape[1])
-        self._choose_layout(layout, pad_value)
+        self._choose_layout(style.layout, style.pad_value)
         self._shape = tuple(self._shapes[0].tolist())
         self._addresses: Ints | None = None
         self._located = False
@@ -210,10 +268,10 @@ class TensorSource(_FieldSource):
             return self._reader(positions).read(
                 self._stored.columns(positions)[0], lambda _, data: data
             )
-        carrier = tensors.dtype_named(self._field.dtype, self._field.itemsize)[1]
-        return np.concatenate(
-            [row.ravel() for row in self._each(positions, self._cut)], dtype=carrier
-        ).view(np.uint8)
+        return self._joined(self._each(positions, self._cut))
+
+    def _joined(self, rows: Iterable[Any]) -> Data:
+        return lists.joined(rows, tensors.dtype_named(self._field.dtype, self._field.itemsize)[1])
 
     def rows(self, positions: Ints) -> list[Any]:
         shapes = self._shapes[positions]
@@ -235,65 +293,66 @@ class TensorSource(_FieldSource):
         return decode.strided(self._field, shapes, data)
 
 
+class ListSource(TensorSource):
+    """Lists of numbers, as a tokenizer returns them, delivered as tensors."""
+
+    def _data(self, positions: Ints, shapes: Ints | None) -> Data:
+        rows: Iterable[Any] = map(np.asarray, self._each(positions, self._objects))
+        return self._joined(rows if self._pick.window is None else map(self._pick.window.of, rows))
+
+
 def field_source(
-    selection: Selection,
-    pick: Pick,
-    access: Access,
-    layout: str,
-    pad_value: decode.PadValue,
-    allow_pickle: bool,
+    selection: Selection, pick: Pick, access: Access, style: Style, allow_pickle: bool
 ) -> Source:
-    fields = selection.fields[pick.path].fields
-    if all(field.dtype != OBJECT for field in fields):
-        common = _common(fields)
-        if common is not None:
-            source = TensorSource(selection, pick, access, common, layout, pad_value)
-            source.locate()  # Before workers are forked, so that they share the result.
-            return source
-        if layout in ("dense", "padded"):
-            raise decode.unstackable(pick.name, layout, "dtype or rank, and so in shape or type")
-    return MixedSource(selection, pick, access, allow_pickle)
+    stored, count = selection.fields[pick.path], len(selection)
+    fields, objects = stored.fields, ObjectSource(selection, pick, access, allow_pickle)
+    if any(field.dtype == OBJECT for field in fields):
+        return _list_source(objects, selection, pick, access, style) or objects
+    if len({(field.element, field.rank) for field in fields}) == 1:
+        source = TensorSource(selection, pick, access, fields[0], stored.shapes(), style)
+        source.locate()  # Before workers are forked, so that they share the result.
+        return source
+    mixed = MixedSource(selection, pick, access)
+    if all(map(_is_plain_number, fields)):
+        runs = _in_runs(objects, count, _NUMBERS_A_RUN)
+        return NumberSource.of([np.asarray(n).item() for n in run] for run in runs) or mixed
+    _check_unstacked(pick, style)
+    return mixed
 
 
-def _common(fields: list[Field]) -> Field | None:
-    """A tensor never changes dtype. A reward of 1 in one sample and 0.5 in the next is a float."""
-    first = fields[0]
-    if any(field.rank != first.rank for field in fields):
+def _is_plain_number(field: Field) -> bool:
+    return not field.is_tensor and not field.rank and field.element in ("bool", "int64", "float64")
+
+
+def _list_source(
+    objects: ObjectSource, selection: Selection, pick: Pick, access: Access, style: Style
+) -> Source | None:
+    """Only where tensors were asked for, since finding the lengths reads all of the field."""
+    if style.layout == "auto" and not style.by_tokens and pick.window is None:
         return None
-    if all(field.element == first.element for field in fields):
-        return first
-    if any(field.is_tensor for field in fields):
-        return None
-    promoted = np.result_type(*(field.element for field in fields))
-    return first._replace(dtype=promoted.name, itemsize=promoted.itemsize)
-
-
-def _needed(index: Any) -> int:
-    """The length that a row must have."""
-    if isinstance(index, slice):
-        backwards = (index.step or 1) < 0
-        start = index.start and (index.start + backwards if index.start > 0 else -index.start)
-        return max(start or 0, abs(index.stop or 0))
-    return max(
-        (at + 1 if at >= 0 else -at for at in (index if isinstance(index, list) else [index])),
-        default=0,
+    survey = lists.Survey()
+    # The first row alone settles it for most fields that are not such lists.
+    numeric = lists.Survey().add(objects.rows(np.arange(1))) and all(
+        map(survey.add, _in_runs(objects, len(selection), _LISTS_A_RUN))
     )
+    dtype = survey.dtype() if numeric else None
+    if dtype is not None:
+        shapes = np.array(survey.shapes)
+        field = Field(pick.path, dtype.name, dtype.itemsize, shapes.shape[1])
+        return ListSource(selection, pick, access, field, shapes, style)
+    if pick.window is not None:
+        raise _no_window(pick)
+    if numeric and not survey.all_empty:
+        _check_unstacked(pick, style)
+    return None
 
 
-def _window(shapes: Ints, index: Index) -> tuple[Any, Ints]:
-    """Where each row's window starts, or None if it is not one piece; and the windows' shapes."""
-    if index is None:
-        return 0, shapes
-    lengths, each = np.unique(shapes[:, 0], return_inverse=True)
-    if isinstance(index, int):
-        return (index % lengths)[each], shapes[:, 1:]
-    cut = shapes.copy()
-    if isinstance(index, list):
-        cut[:, 0] = len(index)
-        return None, cut
-    windows = [range(length)[index] for length in lengths.tolist()]
-    cut[:, 0] = np.array([len(window) for window in windows])[each]
-    return np.array([window.start for window in windows])[each] if index.step in (
-        None,
-        1,
-    ) else None, cut
+def _check_unstacked(pick: Pick, style: Style) -> None:
+    if style.layout in ("dense", "padded"):
+        raise decode.unstackable(pick.name, style.layout, decode.MIXED)
+
+
+def _no_window(pick: Pick) -> InvalidInputError:
+    return InvalidInputError(
+        f"field {shown(pick.path)!r} holds objects or single numbers, which have no window"
+    )

@@ -1,20 +1,25 @@
 """What a dataset asks for: fields under new names, windows, tags and filters."""
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tqlite.catalog import queries
+from tqlite.data.windows import Window
 from tqlite.engine.handle import Handle
-from tqlite.errors import InvalidInputError, InvalidTypeError, KeyNotFoundError, brief, listed
+from tqlite.errors import (
+    FieldNotFoundError,
+    InvalidInputError,
+    InvalidTypeError,
+    KeyNotFoundError,
+    brief,
+    listed,
+)
 from tqlite.values import names, tags as tag_codec
 from tqlite.values.names import Path
 from tqlite.values.where import Test, Where, compile_where
 
 KIND = "view"
-
-Index = int | slice | list[int] | None
 
 
 class Pick(NamedTuple):
@@ -22,7 +27,7 @@ class Pick(NamedTuple):
 
     name: Path
     path: Path
-    window: Index
+    window: Window | None
 
 
 def _picks(fields: Any) -> list[Pick]:
@@ -33,31 +38,9 @@ def _picks(fields: Any) -> list[Pick]:
         windowed = (
             isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[1], str)
         )
-        stored, index = (source[0], _index(name, source[1])) if windowed else (source, None)
+        stored, index = (source[0], Window.checked(name, source[1])) if windowed else (source, None)
         picks.append(Pick(names.field_paths([name])[0], names.field_paths([stored])[0], index))
     return picks
-
-
-def _index(name: Any, index: Any) -> Index:
-    try:
-        if isinstance(index, slice):
-            index.indices(0)
-            return slice(
-                *(
-                    None if n is None else operator.index(n)
-                    for n in (index.start, index.stop, index.step)
-                )
-            )
-        index = index.tolist() if hasattr(index, "tolist") else index
-        items = list(index) if isinstance(index, list | tuple | range) else [index]
-        if not any(isinstance(item, bool) for item in items):
-            numbers = list(map(operator.index, items))
-            return numbers if isinstance(index, list | tuple | range) else numbers[0]
-    except (TypeError, ValueError):
-        pass
-    raise InvalidTypeError(
-        f"the index of field {name!r} must be an int, a slice or a list of ints, not {brief(index)}"
-    )
 
 
 @dataclass(frozen=True)
@@ -85,16 +68,7 @@ class View:
             [where] = tag_codec.normalise([where])
             if type(where) is tag_codec.Extended:
                 raise InvalidTypeError("a stored view's where can hold only JSON values")
-        picks = [
-            [
-                new,
-                path,
-                {"slice": [index.start, index.stop, index.step]}
-                if isinstance(index, slice)
-                else index,
-            ]
-            for new, path, index in self.picks or ()
-        ]
+        picks = [[new, path, window and window.as_json()] for new, path, window in self.picks or ()]
         body = {
             "partition": self.partition,
             "fields": None if self.picks is None else picks,
@@ -112,12 +86,8 @@ class View:
             )
         body = views[name]
         picks = body["fields"] and [
-            Pick(
-                tuple(new),
-                tuple(path),
-                slice(*index["slice"]) if isinstance(index, dict) else index,
-            )
-            for new, path, index in body["fields"]
+            Pick(tuple(new), tuple(path), None if window is None else Window.from_json(window))
+            for new, path, window in body["fields"]
         ]
         return cls(body["partition"], picks, body["tags"], body["where"])
 
@@ -156,23 +126,36 @@ class Query:
                 f"view {view!r} is of partition {base.partition!r}, not {partition!r}"
             )
         own = View.checked(base.partition, fields, tags, where)
-        picks = base.picks if own.picks is None else [_through(base, pick) for pick in own.picks]
-        if keys is not None:  # A set has another order in each process.
-            given = names.check_names(keys, "key")
-            keys = (
-                sorted(given) if isinstance(keys, set | frozenset) else list(dict.fromkeys(given))
-            )
+        picks = base.picks
+        if own.picks is not None:
+            picks = [found for pick in own.picks for found in _through(base, pick)]
+        if isinstance(keys, set | frozenset):  # A set has another order in each process.
+            keys = sorted(names.check_names(keys, "key"))
+        elif keys is not None:
+            keys = names.check_names(keys, "key")
         tests = [test for test in map(compile_where, (base.where, where)) if test]
         wanted = list(dict.fromkeys(base.tags + own.tags))
         return cls(own.partition, picks, wanted, tests, keys, missing == "skip", bool(cleared))
 
 
-def _through(view: View, pick: Pick) -> Pick:
-    for own in view.picks or ():
-        if own.name == pick.path:
-            if own.window is not None and pick.window is not None:
-                raise InvalidInputError(
-                    f"field {names.shown(pick.path)!r} is a window already, and cannot be cut again"
-                )
-            return Pick(pick.name, own.path, own.window if pick.window is None else pick.window)
-    return pick
+def _through(view: View, pick: Pick) -> list[Pick]:
+    """What a pick among a view's fields means in stored ones."""
+    if view.picks is None:
+        return [pick]
+    found = []
+    for own in view.picks:
+        shared = min(len(own.name), len(pick.path))
+        if own.name[:shared] != pick.path[:shared]:
+            continue
+        if own.window is not None and pick.window is not None:
+            raise InvalidInputError(
+                f"field {names.shown(pick.path)!r} is a window already, and cannot be cut again"
+            )
+        name, path = pick.name + own.name[shared:], own.path + pick.path[shared:]
+        found.append(Pick(name, path, own.window or pick.window))
+    if not found:
+        raise FieldNotFoundError(
+            f"field {names.shown(pick.path)!r} was not found in the view, which has: "
+            f"{listed([names.shown(own.name) for own in view.picks], 30)}"
+        )
+    return found
