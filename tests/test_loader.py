@@ -1,13 +1,18 @@
 """Resuming, the loader, and real ranks."""
 
+import asyncio
+import collections
+import dataclasses
 import itertools
 import json
+import sys
 import threading
 import time
 
 import pytest
 import torch
-from support import jagged, python, rows, same, torchrun
+from support import jagged, rows, run, same, torchrun
+from tensordict import NonTensorStack, TensorDict, tensorclass
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tqlite
@@ -96,13 +101,18 @@ def test_errors_are_raised_in_the_consumer_and_break_stops_the_threads(make):
     ]
 
 
-def test_a_program_may_exit_in_the_middle_of_an_iteration(make, path):
-    code = """
-        import sys, tqlite
-        batches = iter(tqlite.Loader(tqlite.open(sys.argv[1]).dataset("p", batch_size=2)))
-        print(next(batches)["n"].tolist())
-    """
-    assert python(code, path) == "[0, 1]\n"
+@pytest.mark.parametrize("ask", ["next(loader)", "next(batches := iter(loader))"])
+def test_a_program_may_exit_in_the_middle_of_an_iteration_in_silence(make, path, ask):
+    code = f"""
+import sys, torch, tqlite
+def busy(batch):
+    torch.rand(500, 500).svd()
+    return batch
+loader = tqlite.Loader(tqlite.open(sys.argv[1]).dataset("p", batch_size=2, transform=busy))
+print({ask}["n"].tolist())
+"""
+    done = run([sys.executable, "-c", code, path])
+    assert (done.stdout, done.stderr) == ("[0, 1]\n", "")
 
 
 def test_the_queue_is_bounded(make):
@@ -134,16 +144,10 @@ def test_stats_say_which_side_waits(make, slow):
     assert threading.current_thread() not in reports
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        "meta",
-        pytest.param(
-            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-        ),
-    ],
-)
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_a_gpu)])
 def test_batches_arrive_on_the_device(make, device):
     for moved, batch in zip(Loader(make(), device=device), make(), strict=True):
         assert moved["n"].device.type == moved["r"].device.type == device
@@ -194,3 +198,82 @@ def test_two_real_ranks_agree_while_a_writer_appends(make, path, tmp_path):
     for mismatch, failure in (first[3], second[3]):
         assert "different snapshots" in mismatch
         assert "'nope'" in failure
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    x: torch.Tensor
+    name: str
+
+
+@tensorclass
+class Step:
+    x: torch.Tensor
+    name: str
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_a_gpu)])
+def test_moving_a_batch_keeps_its_types_and_leaves_it_alone(device):
+    x = torch.ones(2)
+    table = TensorDict({"x": x, "r": jagged([x, x[:1]]), "name": NonTensorStack(1, 2)}, [2], "cpu")
+    batch = {
+        "table": table.lock_(),
+        "dict": collections.UserDict(x=x),
+        "pair": Pair(x, "a"),
+        "step": Step(x, "a", batch_size=[2]),
+        "list": [x],
+    }
+
+    def tensors(batch):
+        by_name = [batch["table"]["x"], batch["table"]["r"], batch["dict"]["x"]]
+        return [*by_name, batch["pair"].x, batch["step"].x, *batch["list"]]
+
+    [moved] = Loader([batch], device=device)
+    assert list(map(type, moved.values())) == list(map(type, batch.values()))
+    assert {tensor.device.type for tensor in tensors(batch)} == {"cpu"}
+    assert {part.device.type for part in [*tensors(moved), moved["table"]]} == {device}
+    assert (moved["table"].get("name").tolist(), moved["step"].name) == ([1, 2], "a")
+
+
+@needs_a_gpu
+def test_strided_rows_arrive_on_the_last_gpu_and_leave_the_first_alone():
+    last, grids = torch.cuda.device_count() - 1, [torch.rand(1, 2), torch.rand(2, 1)]
+    devices = []
+    source = (
+        devices.append(torch.cuda.current_device()) or torch.nested.nested_tensor(grids)
+        for _ in "ab"
+    )
+    for batch in Loader(source, device=f"cuda:{last}"):
+        assert same([row.cpu() for row in batch.unbind()], grids)
+    assert devices == [last, last]
+
+
+@needs_a_gpu
+def test_an_async_put_waits_for_the_callers_stream(store):
+    async def put():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros(4, device="cuda")
+            torch.cuda._sleep(10**9)
+            await store.async_kv_put("k", "q", {"x": late.add_(1)})
+
+    asyncio.run(put())
+    assert store.kv_batch_get("k", "q", layout="dense")["x"].tolist() == [[1.0] * 4]
+
+
+def test_an_interval_is_reported_by_itself_and_async_callbacks_are_awaited():
+    def source():
+        yield from range(3000)
+        for item in range(10):
+            time.sleep(0.05)
+            yield item
+
+    intervals, finals = [], []
+
+    async def final(stats):
+        await asyncio.sleep(0)
+        finals.append(stats)
+
+    list(Loader(source(), interval=0.2, on_interval=intervals.append, on_final=final))
+    assert [stats.num_items for stats in finals] == [3010]
+    assert sum(stats.num_items for stats in intervals) <= 3010
+    assert intervals[-1].consumer_wait.p90 > 0.03 > finals[0].consumer_wait.p90
