@@ -177,12 +177,57 @@ def run(command, *, env=None, cwd=None, status=0, timeout=280, **options):
     return done
 
 
-def torchrun(script, *args, cwd=None):
+def torchrun(script, *args, cwd=None, env=None):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(
-        [*launcher, *local, str(script), *map(str, args)], env={"GLOO_SOCKET_IFNAME": "lo"}, cwd=cwd
-    )
+    command = [*launcher, *local, str(script), *map(str, args)]
+    return run(command, env={"GLOO_SOCKET_IFNAME": "lo"} | (env or {}), cwd=cwd)
+
+
+def on_loopback(command, **options):
+    """Run in a private network, or skip the test where this user may not make one."""
+    wrapper = ROOT / "tests" / "loopback"
+    if subprocess.run([wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("a private network needs root, unshare and ip")
+    return run([wrapper, *command], **options)
+
+
+_AROUND_A_RANK = """
+import json, torch, tqlite
+from torch.utils.data import DataLoader
+
+def error_of(work):
+    try:
+        work()
+    except tqlite.TqliteError as error:
+        return str(error)
+
+if __name__ == "__main__":
+    store = tqlite.open("store", readonly=True)
+{body}
+    with open(f"rank{{torch.distributed.get_rank()}}.json", "w") as file:
+        json.dump(result, file)
+    torch.distributed.barrier()
+"""
+
+# gloo's threads abort a process that ends while they let go of the last collective's tensors.
+LET_GLOO_FINISH = "import time; time.sleep(1)\n"
+
+
+def on_two_ranks(folder, body, *, launcher=True):
+    """Each rank's `result` of code that reads `store`. Without a `launcher`, it starts its own."""
+    script = _AROUND_A_RANK.format(body=textwrap.indent(body, "    "))
+    (folder / "job.py").write_text(script + LET_GLOO_FINISH)
+    options = {"cwd": folder, "env": {"TQLITE_RANK_TIMEOUT": "60", "HF_HUB_OFFLINE": "1"}}
+    if launcher:
+        torchrun("job.py", **options)
+    else:
+        on_loopback([sys.executable, "job.py"], **options)
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def numbered(store, count):
+    store.kv_batch_put(list(map(str, range(count))), "p", {"n": torch.arange(count)})
 
 
 TQLITE = [sys.executable, "-m", "tqlite_cli"]

@@ -15,7 +15,8 @@ TEXT = {name: page.read_text() for name, page in PAGES.items()}
 
 @pytest.mark.parametrize("name", [name for name, text in TEXT.items() if "```python" in text])
 def test_the_code_on_a_page_runs_and_prints_what_its_comments_say(name, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", TEXT[name], re.DOTALL))
+    """A block that begins with a file's name is a program, which tests/frameworks runs."""
+    code = "\n".join(re.findall(r"```python\n(?!# \w+\.py)(.*?)```", TEXT[name], re.DOTALL))
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert python(code, cwd=tmp_path).splitlines() == promised
 

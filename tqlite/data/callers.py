@@ -19,6 +19,7 @@ from tqlite.columns import shortcuts
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _LOADERS = ("torch.utils.data.dataloader", _STATEFUL)
 _ACCELERATE = "accelerate.data_loader"
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _SHARD = "IterableDatasetShard"
 
 
@@ -32,6 +33,7 @@ class Caller:
     divided_among: int = 1  # The ranks among which Accelerate divides the items.
     sliced: bool = False  # It does that on every rank, rather than send them out from rank 0.
     predicting: bool = False  # Lightning's `predict`, whose ranks need not take equal steps.
+    lightning_epoch: int = 0  # The one that Lightning's `fit` is in.
 
     @property
     def run(self) -> int:
@@ -84,6 +86,7 @@ def find(reading: object) -> Caller:
         divided_among = sys.modules["accelerate"].PartialState().num_processes
     # Trainer also measures the dataset itself, for the figures that it reports.
     outside = next((module for module in modules if not module.startswith("tqlite.")), "")
+    fit_loops = _owners(*(f"{package}.loops.fit_loop" for package in _LIGHTNING))
     return Caller(
         batch_size=batch_size,
         drop_last=drop_last,
@@ -92,7 +95,8 @@ def find(reading: object) -> Caller:
         accelerate=bool(accelerated) or outside.startswith("transformers.trainer"),
         divided_among=divided_among,
         sliced=shard is not None,
-        predicting=any(module.endswith(".loops.prediction_loop") for module in modules),
+        predicting=any(f"{package}.loops.prediction_loop" in modules for package in _LIGHTNING),
+        lightning_epoch=fit_loops[0].trainer.current_epoch if fit_loops else 0,
     )
 
 

@@ -79,8 +79,13 @@ class Passes:
         self.next = start
         self.serial += 1
 
-    def upcoming(self) -> Start:
-        """A finished epoch gives way to the next, unless the program or torchdata sees to that."""
+    def upcoming(self, first_epoch: int = 0) -> Start:
+        """A finished epoch gives way to the next, unless the program or torchdata sees to that.
+
+        Lightning may resume, or make a dataset anew, in a later `first_epoch`.
+        """
+        if not self.serial and not self.chosen:
+            return Start(first_epoch)
         if self.next.finished and not (self.chosen or self.next.restored):
             return Start(self.next.epoch + 1)
         return self.next

@@ -20,7 +20,7 @@ Transform = Callable[[Any], Any]
 
 _REMEDIES = {
     "DataLoader workers": "use torchdata's StatefulDataLoader or tqlite.Loader, and save its state",
-    "Accelerate": "resume with accelerator.skip_first_batches, or set use_stateful_dataloader",
+    "Accelerate": "resume with accelerator.skip_first_batches instead",
 }
 
 
@@ -71,10 +71,11 @@ class Reading:
             self.passes.choose(epoch)
             return
         self.passes.follow(epoch)
+        cursor = self.passes.current = self.cursor(self.passes.upcoming(), caller)
+        cursor.read_ahead_by = "Accelerate"  # Or by rank 0, while this rank reads nothing.
         if caller.sliced and caller.direct and not loader.drop_last:
             # Accelerate fills the last batch up with repeats, and `gather_for_metrics` drops them
             # only if it knows how many are real. For an iterable dataset, it miscounts.
-            cursor = self.cursor(self.passes.upcoming(), caller)
             samples = self.share.step_count(cursor, caller) - cursor.first
             loader.remainder = samples % (loader.batch_size * caller.divided_among)
 
@@ -83,7 +84,7 @@ class Reading:
         caller, worker = self._caller(), get_worker_info()
         self.share.meet()
         self.share.batcher.access.check()
-        start = self.passes.upcoming()
+        start = self.passes.upcoming(caller.lightning_epoch)
         cursor = self.passes.current = self.cursor(start, caller)
         worker_count = worker.num_workers if worker else 1
         if worker and cursor.turns.workers == 1 and worker_count > 1:
@@ -167,6 +168,12 @@ class Reading:
         if shuffle != self.share.shuffle and (shuffle.on or self.share.shuffle.on):
             raise SnapshotError(
                 f"the state was saved with {shuffle}, and this dataset has {self.share.shuffle}"
+            )
+        if caller.stateful and caller.divided_among > 1:
+            raise SnapshotError(
+                "Accelerate saves a dataset's state after it has read ahead for other ranks, so "
+                "resuming would skip samples; set dispatch_batches=False, or resume with "
+                "accelerator.skip_first_batches"
             )
         self.share.return_to(snapshot)
         chosen_epoch = self.passes.next.epoch if self.passes.chosen else start.epoch

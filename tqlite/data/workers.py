@@ -67,9 +67,9 @@ class Link:
 
     def begin(self, reading: Reading) -> None:
         passes, line = reading.passes, self.line
-        self._start, self._serial = passes.upcoming(), passes.serial
+        self._start, self._serial = passes.upcoming(self._caller.lightning_epoch), passes.serial
         self._cursor: Cursor | None = None
-        message = pickle.dumps((passes.next, passes.chosen, len(reading.share)))
+        message = pickle.dumps((self._start, passes.chosen, len(reading.share)))
         line.message[: len(message)] = message
         line.in_use = line.restored = line.steps_left = False
         line.passes += 1
@@ -81,7 +81,9 @@ class Link:
                 passes.load(Start(self.line.restored_epoch, restored=True))
                 self._start, self._serial = passes.next, passes.serial
             self._cursor = passes.current = reading.cursor(self._start, self._caller)
-            self._cursor.serial, self._cursor.read_ahead_by = self._serial, "DataLoader workers"
+            self._cursor.serial = self._serial
+            reader = "Accelerate" if self._caller.accelerate else "DataLoader workers"
+            self._cursor.read_ahead_by = reader
         return self._cursor
 
     def deliver(self, reading: Reading, batches: int) -> None:

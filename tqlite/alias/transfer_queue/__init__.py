@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 import tqlite
+from tqlite.alias import controller
 
 __version__ = "0.1.11"  # The release that tqlite follows; verl needs 0.1.9 for checkpoints.
 __all__ = [*dir(tqlite), "StorageKeyNotFoundError"]
@@ -46,6 +47,8 @@ def __getattr__(name: str) -> Any:
         from tqlite.queues import streaming
 
         return getattr(streaming, name)
+    if name in ("init", "close"):
+        return getattr(controller, name)
     if _RENAMED.get(name, name) not in dir(tqlite):
         raise AttributeError(_lacking(f"transfer_queue.{name}"))
     return getattr(tqlite, _RENAMED.get(name, name))

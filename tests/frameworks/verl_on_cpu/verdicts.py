@@ -1,0 +1,6 @@
+import enum
+
+
+class Verdict(enum.Enum):
+    GOOD = enum.auto()
+    POOR = enum.auto()
