@@ -128,3 +128,14 @@ def test_any_value_and_tag_is_taken_with_no_flag(path, tmp_path, monkeypatch, ke
     monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / "another-users-key"))
     reader = "import transfer_queue as tq; tq.kv_batch_get('a', 'p')"
     assert "not signed with your key" in launch(path, "--resume", code=reader, status=1)
+
+
+def test_a_wrapped_list_of_the_batchs_length_is_read_by_row_as_transfer_queue_does(path):
+    code = """
+import transfer_queue as tq
+from tensordict import NonTensorData, TensorDict
+rows, whole = (NonTensorData(data, batch_size=[2]) for data in ([1, 2], [1, 2, 3]))
+tq.kv_batch_put(["a", "b"], "p", TensorDict({"rows": rows, "whole": whole}, [2]))
+"""
+    launch(path, code=code, status=0)
+    assert cli_json("get", path, "p", "b")[0]["fields"] == {"rows": 2, "whole": [1, 2, 3]}

@@ -1,11 +1,13 @@
 """Each use of private parts gives what the public route gives."""
 
+import functools
 import pickle
 
 import pytest
 import torch
 from support import rows, same
 from tensordict import NonTensorData, NonTensorStack, TensorDict
+from torch.utils.data import DataLoader
 
 from tqlite.columns import shortcuts
 
@@ -67,3 +69,23 @@ def test_object_stack():
     assert pickle.loads(pickle.dumps(fast))[1:].clone().tolist() == values[1:]
     fast[0] = NonTensorData(data="changed")
     assert fast.tolist() == ["changed", *values[1:]]
+
+
+def test_jagged_shapes_and_tensors_are_those_of_the_public_methods():
+    nested = torch.nested.nested_tensor([torch.ones(n, 2) for n in (1, 3)], layout=torch.jagged)
+    for variant in (nested, nested.transpose(1, 2)):
+        assert shortcuts.jagged_shapes(variant) == [row.shape for row in variant.unbind()]
+    values, offsets = shortcuts.jagged_tensors(nested)
+    assert (values.data_ptr(), offsets.tolist()) == (nested.values().data_ptr(), [0, 1, 4])
+
+
+def test_a_watched_iterator_reports_its_batches_ends_and_restarts():
+    events = []
+    loader = DataLoader(range(3), 2, num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert shortcuts.has_workers(iterator)
+    assert shortcuts.batching_of(iterator) == (loader.dataset, loader.batch_size, loader.drop_last)
+    reporters = (functools.partial(events.append, name) for name in ("restart", "batch", "end"))
+    shortcuts.watch_iterator(iterator, *reporters)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
+    assert events == ["restart", "batch", "batch", "end"]

@@ -20,10 +20,14 @@ class PickleNotAllowedError(InvalidTypeError):
     """A value needs pickle, which the store's options do not allow."""
 
 
-class KeyNotFoundError(TqliteError, ValueError, KeyError, RuntimeError):
+class KeyNotFoundError(TqliteError, ValueError, KeyError):
     """A key, a sample index, a partition, a view or a buffer does not exist."""
 
     __str__ = Exception.__str__  # A KeyError would print its message in quotes.
+
+
+class NotFoundAtRuntimeError(KeyNotFoundError, RuntimeError):
+    """For the calls in which TransferQueue raises a `RuntimeError`."""
 
 
 class FieldNotFoundError(TqliteError, ValueError):

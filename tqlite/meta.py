@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tqlite.errors import InvalidInputError, KeyNotFoundError, listed
+from tqlite.errors import InvalidInputError, NotFoundAtRuntimeError, listed
 from tqlite.values.names import check_distinct
 
 
@@ -65,7 +65,7 @@ class KVBatchMeta:
         """A new meta with these keys, in this order."""
         position = {key: at for at, key in enumerate(self.keys)}
         if missing := [key for key in keys_to_select if key not in position]:
-            raise KeyNotFoundError(f"keys {listed(missing)} were not found in this batch")
+            raise NotFoundAtRuntimeError(f"keys {listed(missing)} were not found in this batch")
         return self._at([position[key] for key in keys_to_select])
 
     def reorder(self, indexes: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ A column is a tensor (dense or jagged), a list with one value a row, or a dict o
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -136,10 +137,15 @@ def _column(value: Any, count: int, path: Path) -> Any:
 
 
 def _is_wrapped_column(data: Any, count: int) -> bool:
-    """A TensorDict wraps an array that cannot be a tensor as if it were one value for all rows."""
-    if not isinstance(data, np.ndarray) or data.dtype.name in NUMERIC:
+    """Whether a `NonTensorData`, which stands for one value in all rows, holds one for each.
+
+    A TensorDict wraps in one every array that cannot be a tensor. And a program written for
+    TransferQueue may wrap any column in one, since TransferQueue reads it by row.
+    """
+    is_array = isinstance(data, np.ndarray) and data.ndim > 0
+    if not (is_array or isinstance(data, list | tuple)) or len(data) != count:
         return False
-    return data.shape[:1] == (count,)
+    return (is_array and data.dtype.name not in NUMERIC) or "transfer_queue" in sys.modules
 
 
 def blocks(columns: Columns, pickling: Pickling) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
 from tqlite.catalog.schema import LIVE
 from tqlite.engine.handle import Handle
-from tqlite.engine.scans import find_partition
+from tqlite.errors import NotFoundAtRuntimeError, brief
 from tqlite.queues import schemas
 from tqlite.queues.batch_meta import BatchMeta
 from tqlite.values import tags
@@ -39,7 +39,10 @@ def _seen_shapes(db: Database, partition: str) -> str:
 
 
 def all_rows(db: Database, partition: str) -> Rows:
-    return queries.page(db, find_partition(db, partition).id, LIVE, limit=-1)
+    found = queries.partition(db, partition)
+    if found is None or not found.listed:
+        raise NotFoundAtRuntimeError(f"partition {brief(partition)} was not found")
+    return queries.page(db, found.id, LIVE, limit=-1)
 
 
 def rows_by_ids(db: Database, partition: str, ids: Sequence[int]) -> Rows:
