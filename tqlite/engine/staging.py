@@ -113,10 +113,18 @@ def _checksums(blocks: list[Block]) -> list[list[int]]:
     return [list(map(zlib.crc32, _values(block))) for block in blocks]
 
 
+def _checksums_letting_go(blocks: list[Block]) -> list[list[int]]:
+    """A pool's thread keeps its arguments for a while, and a block may map a buffer's file."""
+    try:
+        return _checksums(blocks)
+    finally:
+        blocks.clear()
+
+
 def _append(
     core: Core, blocks: list[Block], size: int, compressed: Any, lease: Lease, durable: bool
 ) -> list[_Placed]:
-    overlapped = threads.start(_checksums, blocks) if size >= _THREADED else None
+    overlapped = threads.start(_checksums_letting_go, list(blocks)) if size >= _THREADED else None
     stored = blocks
     if compressed:
         stored = [
@@ -125,11 +133,12 @@ def _append(
         ]
         size = sum(sum(block.sizes) for block in stored)
     buffers = [buffer for block in stored for buffer in block.data]
-    segment, offset = core.appender.append(buffers, size, lease, durable=durable)
+    try:
+        segment, offset = core.appender.append(buffers, size, lease, durable=durable)
+    finally:
+        all_checksums = overlapped.result() if overlapped else None
     placed: list[_Placed] = []
-    for block, checksums in zip(
-        stored, overlapped.result() if overlapped else _checksums(blocks), strict=True
-    ):
+    for block, checksums in zip(stored, all_checksums or _checksums(blocks), strict=True):
         offsets = list(accumulate(block.sizes, initial=offset))
         offset = offsets.pop()
         words = [checksums, repeat(segment, len(offsets)), offsets, block.sizes, *block.dims]
