@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from tqlite.values.layouts import OBJECT
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 from tqlite.values.objects import Pickled, RawImage, RawTensor
 from tqlite.values.tags import Extended, Tag
 
@@ -27,7 +27,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.User
 _NOT_TOKENS = ("mask", "position", "type_id", "length", "index")
 
 
-def dotted(path: Path) -> str:
+def dotted(path: FieldPath) -> str:
     return ".".join(path)
 
 
@@ -124,7 +124,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-Detokenize = Callable[[Path, Any], str | None]
+Detokenize = Callable[[FieldPath, Any], str | None]
 
 
 def detokenizer(name: str | None) -> Detokenize:
@@ -139,7 +139,7 @@ def detokenizer(name: str | None) -> Detokenize:
     except Exception as error:  # The library raises bare Exceptions.
         raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
 
-    def text(path: Path, value: Any) -> str | None:
+    def text(path: FieldPath, value: Any) -> str | None:
         whole_numbers = type(value) is list and all(
             type(item) is int and abs(item) < 1 << 62 for item in value
         )
@@ -169,7 +169,7 @@ def detokenizer(name: str | None) -> Detokenize:
 
 
 def readable(
-    path: Path, value: Any, detokenize: Detokenize, *, full: bool = False
+    path: FieldPath, value: Any, detokenize: Detokenize, *, full: bool = False
 ) -> tuple[str, str]:
     """A field's type and its value, which may have several lines."""
     kind = (

@@ -10,13 +10,13 @@ from tqlite import kv
 from tqlite.catalog import queries
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
-from tqlite.catalog.schema import CLEARED
+from tqlite.catalog.tables import KEPT
 from tqlite.disk.segments import slices
-from tqlite.engine import scans, summary
+from tqlite.engine import info, scans
 from tqlite.engine.scans import Page, View
 from tqlite.errors import FieldNotFoundError, brief, listed
 from tqlite.values import tags
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 from tqlite.values.objects import RawTensor
 
 from . import arrays
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     partition: str
     key: str
     tag: tags.Tag
-    fields: dict[Path, Any]  # Tensors, images and pickles are raw.
+    fields: dict[FieldPath, Any]  # Tensors, images and pickles are raw.
     cleared: bool = False
 
 
@@ -35,7 +35,7 @@ def partitions(handle: View, name: str | None, *, cleared: bool) -> dict[str, di
     """The summary of the named partition, which must exist, or of all."""
     if name is not None:
         handle.read(lambda db: scans.find_partition(db, name, cleared=cleared))
-    found = handle.read(lambda db: summary.partitions(db, cleared=cleared))
+    found = handle.read(lambda db: info.partitions(db, cleared=cleared))
     return {own: totals for own, totals in found.items() if name in (None, own)}
 
 
@@ -47,7 +47,7 @@ def by_keys(handle: View, partition: str, keys: Sequence[str], *, cleared: bool)
             scans.find_partition(db, partition, cleared=cleared).id,
             list(dict.fromkeys(keys)),
         )
-        kept = queries.by_keys(db, part, distinct, CLEARED) if cleared else Rows()
+        kept = queries.by_keys(db, part, distinct, KEPT) if cleared else Rows()
         return scans.merged(queries.by_keys(db, part, distinct), kept)
 
     page = handle.read(query)
@@ -68,14 +68,14 @@ def limited(pages: Iterable[Page], limit: int | None) -> Iterator[Page]:
         yield page
 
 
-def wanted_paths(page: Page, fields: Sequence[str]) -> list[Path]:
+def wanted_paths(page: Page, fields: Sequence[str]) -> list[FieldPath]:
     every = {path for layout in set(page.rows.layouts) for path in layout.places}
     return sorted(
         path for path in every if not fields or path[0] in fields or dotted(path) in fields
     )
 
 
-def pieces(page: Page, paths: Sequence[Path]) -> Iterator[Page]:
+def pieces(page: Page, paths: Sequence[FieldPath]) -> Iterator[Page]:
     """A page cut so that the values of each piece fit in memory."""
     for part in slices(scans.value_bytes(page.rows, paths), 8 << 20):
         yield (
@@ -105,8 +105,8 @@ def read(
             ]
 
 
-def paths_in(handle: View, partition: str | None, *, cleared: bool) -> set[Path]:
-    def query(db: Database) -> set[Path]:
+def paths_in(handle: View, partition: str | None, *, cleared: bool) -> set[FieldPath]:
+    def query(db: Database) -> set[FieldPath]:
         part = (
             None if partition is None else scans.find_partition(db, partition, cleared=cleared).id
         )
@@ -120,7 +120,7 @@ def paths_in(handle: View, partition: str | None, *, cleared: bool) -> set[Path]
     return handle.read(query)
 
 
-def check_fields(asked: Sequence[str], paths: set[Path]) -> None:
+def check_fields(asked: Sequence[str], paths: set[FieldPath]) -> None:
     there = {name for path in paths for name in (path[0], dotted(path))}
     if missing := [name for name in asked if name not in there]:
         raise FieldNotFoundError(

@@ -14,7 +14,7 @@ from support import cli, column, contents, in_child, memory, same, segments
 from test_values import OBJECTS
 
 import tqlite
-from tqlite.columns import decode, tensors
+from tqlite.tensors import convert, decode
 from tqlite.values import objects, where
 
 
@@ -188,7 +188,7 @@ def mutated(data, rng, alphabet=range(256)):
 def test_the_object_decoder_refuses_malformed_bytes(full):
     from PIL import Image
 
-    encoder = objects.Encoder(other=tensors.raw)
+    encoder = objects.Encoder(other=convert.raw)
     seeds = [encoder.encode(value) for value in [*OBJECTS, Image.new("P", (3, 2))]]
 
     def fuzz():

@@ -9,9 +9,8 @@ from support import ROOT, run
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
-    *("errors", "crashpoints", "disk", "values", "catalog", "engine", "columns", "meta", "tagging"),
-    *("kv", "asynchronous", "data", "buffers", "store", "queues.samplers", "queues.settings"),
-    *("queues.config", "current", "functions", "queues", "alias"),
+    *("errors", "crashpoints", "disk", "values", "catalog", "engine", "tensors", "meta", "kv"),
+    *("asynchronous", "data", "buffers", "store", "transferqueue", "alias"),
 ]
 
 

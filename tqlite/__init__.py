@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "buffers.buffer": ("Buffer"),
-    "current": ("close current_store init"),
+    "transferqueue.current": ("close current_store init"),
     "data.dataset": ("Dataset"),
     "data.loader": ("Loader"),
     "data.selection": ("Snapshot"),
@@ -21,19 +21,19 @@ _MODULES = {
         "PickleNotAllowedError ReadOnlyError SamplerError SnapshotError StoreNotFoundError "
         "TqliteError WaitTimeoutError WriterConflictError"
     ),
-    "functions": (
+    "transferqueue.functions": (
         "async_kv_batch_get async_kv_batch_get_by_meta async_kv_batch_put "
         "async_kv_clear async_kv_list async_kv_put get_metrics_endpoint kv_batch_get "
         "kv_batch_get_by_meta kv_batch_put kv_clear kv_list kv_put load_checkpoint "
         "save_checkpoint"
     ),
     "meta": ("KVBatchMeta"),
-    "queues.batch_meta": ("BatchMeta"),
-    "queues.client": ("TransferQueueClient get_client"),
-    "queues.samplers": (
+    "transferqueue.batch_meta": ("BatchMeta"),
+    "transferqueue.client": ("TransferQueueClient get_client"),
+    "transferqueue.samplers": (
         "BaseSampler GRPOGroupNSampler RankAwareSampler SeqlenBalancedSampler SequentialSampler"
     ),
-    "queues.streaming": ("StreamingDataLoader StreamingDataset"),
+    "transferqueue.streaming": ("StreamingDataLoader StreamingDataset"),
     "store": ("Store open"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -1,7 +1,6 @@
 """The names that `__init__.py` imports lazily, for type checkers."""
 
 from tqlite.buffers.buffer import Buffer as Buffer
-from tqlite.current import close as close, current_store as current_store, init as init
 from tqlite.data.dataset import Dataset as Dataset
 from tqlite.data.loader import Loader as Loader
 from tqlite.data.selection import Snapshot as Snapshot
@@ -26,7 +25,19 @@ from tqlite.errors import (
     WaitTimeoutError as WaitTimeoutError,
     WriterConflictError as WriterConflictError,
 )
-from tqlite.functions import (
+from tqlite.meta import KVBatchMeta as KVBatchMeta
+from tqlite.store import Store as Store, open as open
+from tqlite.transferqueue.batch_meta import BatchMeta as BatchMeta
+from tqlite.transferqueue.client import (
+    TransferQueueClient as TransferQueueClient,
+    get_client as get_client,
+)
+from tqlite.transferqueue.current import (
+    close as close,
+    current_store as current_store,
+    init as init,
+)
+from tqlite.transferqueue.functions import (
     async_kv_batch_get as async_kv_batch_get,
     async_kv_batch_get_by_meta as async_kv_batch_get_by_meta,
     async_kv_batch_put as async_kv_batch_put,
@@ -43,23 +54,16 @@ from tqlite.functions import (
     load_checkpoint as load_checkpoint,
     save_checkpoint as save_checkpoint,
 )
-from tqlite.meta import KVBatchMeta as KVBatchMeta
-from tqlite.queues.batch_meta import BatchMeta as BatchMeta
-from tqlite.queues.client import (
-    TransferQueueClient as TransferQueueClient,
-    get_client as get_client,
-)
-from tqlite.queues.samplers import (
+from tqlite.transferqueue.samplers import (
     BaseSampler as BaseSampler,
     GRPOGroupNSampler as GRPOGroupNSampler,
     RankAwareSampler as RankAwareSampler,
     SeqlenBalancedSampler as SeqlenBalancedSampler,
     SequentialSampler as SequentialSampler,
 )
-from tqlite.queues.streaming import (
+from tqlite.transferqueue.streaming import (
     StreamingDataLoader as StreamingDataLoader,
     StreamingDataset as StreamingDataset,
 )
-from tqlite.store import Store as Store, open as open
 
 __version__: str

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqlite import tagging
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.changes import Stored
 from tqlite.catalog.connection import Database
@@ -19,9 +18,10 @@ from tqlite.errors import (
     listed,
 )
 from tqlite.meta import KVBatchMeta
+from tqlite.tensors import tagging
 from tqlite.values import names, tags
 from tqlite.values.layouts import Layout, Table, selected
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 from tqlite.values.where import Test
 
 if TYPE_CHECKING:
@@ -46,12 +46,12 @@ def prepare(
         raise InvalidInputError("a put needs at least one of fields and tags")
     put = Put.checked(keys, partition, given_tags, tagging.encoder(handle.options))
     if fields is not None:
-        from tqlite.columns import encode
+        from tqlite.tensors import encode
 
         count = len(put.keys)
         columns = encode.sample_columns(fields) if single else encode.batch_columns(fields, count)
         if parser is not None:
-            from tqlite.columns.parser import parse
+            from tqlite.tensors.parser import parse
 
             columns = parse(columns, count, parser)
         put.blocks = encode.blocks(columns, handle.options.pickling)
@@ -107,11 +107,11 @@ def get(
 def read(
     handle: Handle,
     plan: Callable[[], Plan],
-    asked: list[Path] | None,
+    asked: list[FieldPath] | None,
     layout: str | None = None,
     pad_value: Any = 0,
 ) -> "TensorDict":
-    from tqlite.columns import decode, fetch
+    from tqlite.tensors import decode, fetch
 
     if layout is not None:
         decode.check_layout(layout)
@@ -164,7 +164,7 @@ def _matching(handle: Handle, pages: _Pages, where: Test | None) -> dict[str, ta
     return found
 
 
-def layouts_with(db: Database, part: int, paths: Sequence[Path]) -> list[queries.Usage]:
+def layouts_with(db: Database, part: int, paths: Sequence[FieldPath]) -> list[queries.Usage]:
     """The live samples that have all these fields, by layout."""
     return [
         u for u in queries.usage(db, part) if u.samples and not u.cleared and u.layout.has(paths)
@@ -172,7 +172,7 @@ def layouts_with(db: Database, part: int, paths: Sequence[Path]) -> list[queries
 
 
 def ready_keys(
-    handle: Handle, partition: str, paths: list[Path], where: Test | None, count: int
+    handle: Handle, partition: str, paths: list[FieldPath], where: Test | None, count: int
 ) -> list[str] | None:
     """The keys that have the fields and match, if there are at least `count`."""
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tqlite import asynchronous, kv
 from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
-from tqlite.engine import checkpoints, maintenance, summary, verification, waiting
+from tqlite.engine import checkpoints, info, maintenance, verification, waiting
 from tqlite.engine.handle import Compression, Handle, Options, compression_setting
 from tqlite.engine.staging import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, listed
@@ -72,7 +72,7 @@ def opened(
     handle = Handle(path, options, create=create)
     try:
         handle.configure(setting, keep_cleared)
-        if log.isEnabledFor(level) and (count := handle.read(summary.sample_count)):
+        if log.isEnabledFor(level) and (count := handle.read(info.sample_count)):
             log.log(level, "tqlite: %s already holds %d samples", handle.path, count)
     except BaseException:
         handle.close()
@@ -99,7 +99,7 @@ class Store:
 
     def __repr__(self) -> str:
         try:
-            partitions = self._handle.read(summary.partitions)
+            partitions = self._handle.read(info.partitions)
         except TqliteError as error:
             return f"<tqlite.Store {self.path!r}, {'closed' if self.closed else error}>"
         count = sum(partition["samples"] for partition in partitions.values())
@@ -287,7 +287,7 @@ class Store:
 
     def info(self) -> dict[str, Any]:
         """Counts, sizes, settings, views, buffers and the writer, as JSON values."""
-        return summary.info(self._handle)
+        return info.info(self._handle)
 
     def verify(
         self, *, progress: verification.Progress | None = None

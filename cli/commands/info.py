@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tqlite.engine import summary
+from tqlite.engine import info as summary
 
 from .. import options, terminal
 from ..terminal import counted, size

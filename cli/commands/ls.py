@@ -9,7 +9,7 @@ import click
 from tqlite.catalog import queries
 from tqlite.disk.locks import Pin
 from tqlite.disk.segments import SHAPE
-from tqlite.engine import scans, summary, waiting
+from tqlite.engine import info, scans, waiting
 from tqlite.engine.handle import Handle
 from tqlite.engine.scans import Page
 from tqlite.values import tags
@@ -55,7 +55,7 @@ def ls(
             _list_partitions(handle, where, limit, cleared, as_json)
             return
         if (
-            partition in handle.read(summary.buffers)
+            partition in handle.read(info.buffers)
             and not follow
             and partition not in samples.partitions(handle, None, cleared=cleared)
         ):
@@ -158,7 +158,7 @@ def _list_partitions(
     handle: Handle, where: Any, limit: int | None, cleared: bool, as_json: bool
 ) -> None:
     found = dict(list(samples.partitions(handle, None, cleared=cleared).items())[:limit])
-    buffers = handle.read(summary.buffers)
+    buffers = handle.read(info.buffers)
     for name, totals in found.items() if where else ():
         totals["matching"] = sum(
             len(page.rows.keys) for page in scans.pages(handle, name, where, cleared=cleared)
@@ -172,7 +172,7 @@ def _list_partitions(
         return
     counts = {"samples": "SAMPLES"} | ({"matching": "MATCHING"} if where else {})
     if cleared or any(totals["cleared_samples"] for totals in found.values()):
-        counts["cleared_samples"] = "CLEARED"
+        counts["cleared_samples"] = "KEPT"
     terminal.Table("PARTITION", *counts.values(), "SIZE", "FIELDS").add(
         [
             name,

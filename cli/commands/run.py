@@ -16,7 +16,7 @@ import click
 import tqlite
 from tqlite import alias
 from tqlite.catalog import queries
-from tqlite.engine import directory, summary
+from tqlite.engine import directory, info
 from tqlite.engine.handle import Handle, Options, real_path
 from tqlite.values import pickles
 
@@ -40,7 +40,7 @@ class _Counts(NamedTuple):
 
     @classmethod
     def of(cls, handle: Handle) -> "_Counts":
-        facts, ever = summary.info(handle), handle.read(queries.state).next_sample
+        facts, ever = info.info(handle), handle.read(queries.state).next_sample
         return cls(
             facts["samples"],
             facts["cleared_samples"],
@@ -72,8 +72,7 @@ def run(
     Example:
       tqlite run runs/today --keep-cleared -- python train.py
     """
-    from tqlite import current
-    from tqlite.queues import settings
+    from tqlite.transferqueue import current, settings
 
     if resume and fresh:
         raise click.UsageError("--resume and --fresh exclude each other")

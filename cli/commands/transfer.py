@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tqlite.disk.locks import Pin
-from tqlite.engine import directory, scans, summary
+from tqlite.engine import directory, info, scans
 from tqlite.engine.handle import Handle, real_path
 
 from .. import options, samples, terminal
@@ -90,9 +90,7 @@ def _target(path: str, source: str) -> Iterator[Handle]:
     except BaseException:
         if created and directory.is_store(path):
             with options.reading(path) as handle:
-                unused = not handle.core.locks.writer_alive() and not handle.read(
-                    summary.partitions
-                )
+                unused = not handle.core.locks.writer_alive() and not handle.read(info.partitions)
             if unused:
                 shutil.rmtree(real_path(path))
         raise

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from tqlite.errors import InvalidInputError
 from tqlite.values import tags
 from tqlite.values.blocks import ABSENT
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 from tqlite.values.objects import RawTensor
 
 from .. import arrays, display
@@ -51,7 +51,7 @@ def _common(kinds: set[_Kind]) -> _Kind:
     return np.result_type(*(dtype for dtype, _ in numbers)), numbers[0][1]
 
 
-def _cells(sample: Sample) -> dict[tuple[str, Path], Any]:
+def _cells(sample: Sample) -> dict[tuple[str, FieldPath], Any]:
     tag = display.plain_tag(sample.tag)
     tagged = {("tag", (name,)): value for name, value in tag.items() if value is not None}
     return {("field", path): value for path, value in sample.fields.items()} | tagged  # type: ignore[operator]
@@ -69,7 +69,7 @@ def _arrow_type(kind: _Kind) -> Any:
 def write(path: str, scan: Callable[[], Iterable[list[Sample]]]) -> None:
     """`scan` is called twice, and gives the same samples: Parquet needs its columns' types
     first."""
-    seen: dict[tuple[str, Path], set[_Kind]] = {}
+    seen: dict[tuple[str, FieldPath], set[_Kind]] = {}
     for sample in (sample for batch in scan() for sample in batch):
         for column, value in _cells(sample).items():
             seen.setdefault(column, set()).add(_kind(value))

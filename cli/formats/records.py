@@ -11,7 +11,7 @@ import numpy as np
 from tqlite.errors import DamagedError, InvalidInputError, brief, listed
 from tqlite.values import objects, tags
 from tqlite.values.layouts import OBJECT
-from tqlite.values.names import Path, check_name, check_names
+from tqlite.values.names import FieldPath, check_name, check_names
 from tqlite.values.numbers import NUMERIC
 from tqlite.values.objects import RawTensor
 
@@ -24,7 +24,7 @@ ROW_ERRORS = (ValueError, TypeError, LookupError, OverflowError, RecursionError,
 DTYPES = sorted({name for name in NUMERIC if "complex" not in name} | {"bfloat16"})
 
 
-def type_of(path: Path, value: Any) -> dict[str, Any]:
+def type_of(path: FieldPath, value: Any) -> dict[str, Any]:
     """What a value's readable form leaves out."""
     if isinstance(value, RawTensor):
         return {
@@ -38,7 +38,7 @@ def type_of(path: Path, value: Any) -> dict[str, Any]:
     return {"name": path, "dtype": OBJECT, **exact}
 
 
-def restored(described: Mapping[str, Any], readable: Any) -> tuple[Path, Any]:
+def restored(described: Mapping[str, Any], readable: Any) -> tuple[FieldPath, Any]:
     path = tuple(check_names(described["name"], "field name"))
     if not path:
         raise ValueError("a field has no name")
@@ -58,7 +58,7 @@ def restored(described: Mapping[str, Any], readable: Any) -> tuple[Path, Any]:
 
 
 def checked(
-    partition: Any, key: Any, tag: Any, fields: dict[Path, Any], cleared: Any = False
+    partition: Any, key: Any, tag: Any, fields: dict[FieldPath, Any], cleared: Any = False
 ) -> Sample:
     """Refused here, where the row's number is known, rather than in the put."""
     encoder = objects.Encoder()
@@ -116,7 +116,7 @@ class Reading:
             for name, value in row.items()
             if name != key_column and name not in self.tags and value is not None
         }
-        fields: dict[Path, Any] = {
+        fields: dict[FieldPath, Any] = {
             (check_name(name, "column"),): self._typed(name, value)
             for name, value in values.items()
         }

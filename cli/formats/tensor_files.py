@@ -28,11 +28,11 @@ def _named(samples: Iterable[Sample]) -> Iterator[tuple[str, Sample]]:
 
 def _for_torch(value: Any) -> Any:
     """Only what `torch.load` reads without trust."""
-    from tqlite.columns import tensors
+    from tqlite.tensors import convert
 
     if isinstance(value, RawTensor) and not value.dtype.startswith("python:"):
-        return tensors.from_bytes(bytearray(value.data), value.dtype, value.itemsize, value.shape)
-    if isinstance(value, np.ndarray) and (tensor := tensors.from_numpy(value)) is not None:
+        return convert.from_bytes(bytearray(value.data), value.dtype, value.itemsize, value.shape)
+    if isinstance(value, np.ndarray) and (tensor := convert.from_numpy(value)) is not None:
         return tensor
     if isinstance(value, dict):
         return {

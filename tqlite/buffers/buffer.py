@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tqlite.buffers import commit, schema
+from tqlite.buffers import checks, commit
 from tqlite.buffers.fields import Fields, let_go_of_deleted, numpy_index
-from tqlite.buffers.view import BufferTensorDict, is_name, reopened
+from tqlite.buffers.mapped import BufferTensorDict, is_name, reopened
 from tqlite.catalog.changes import Changes
 from tqlite.disk import files
 from tqlite.disk.memory import Ints
@@ -44,13 +44,13 @@ class Buffer:
     ) -> "Buffer":
         partition, sizes = (
             names.check_name(partition, "partition"),
-            schema.dimensions(batch_size, "batch_size"),
+            checks.dimensions(batch_size, "batch_size"),
         )
         if not sizes or not 0 < math.prod(sizes) <= MAX_ROWS:
             raise InvalidInputError(
                 f"batch_size must count from 1 to {MAX_ROWS} rows, and {brief(batch_size)} does not"
             )
-        fields = [] if given is None else schema.parse(given)
+        fields = [] if given is None else checks.parse(given)
         core = handle.writer.core
         core.attach()
         with core.locks.buffers:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tqlite import kv, tagging
+from tqlite import kv
 from tqlite.buffers.fields import Fields
 from tqlite.disk.memory import Ints, Mapping
 from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import InvalidInputError
 from tqlite.meta import KVBatchMeta
+from tqlite.tensors import tagging
 from tqlite.values import names
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
 

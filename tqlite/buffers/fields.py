@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from tensordict import MemoryMappedTensor, TensorDict
 from torch import Tensor
 
-from tqlite.buffers import schema
-from tqlite.columns import shortcuts, tensors
+from tqlite.buffers import checks
 from tqlite.disk.memory import Mapping
 from tqlite.engine import buffer_files
 from tqlite.engine.buffer_files import BufferField, Record
@@ -26,7 +25,8 @@ from tqlite.errors import (
     brief,
     listed,
 )
-from tqlite.values.names import Path, nest, shown
+from tqlite.tensors import convert, private
+from tqlite.values.names import FieldPath, nest, shown
 from tqlite.values.numbers import NUMERIC
 
 _THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
@@ -56,7 +56,7 @@ def let_go_of_deleted() -> None:
 class Fields:
     def __init__(self, handle: Handle, partition: str, record: Record) -> None:
         self.handle, self.partition, self.record = handle, partition, record
-        self.slots: dict[Path, Slot] = {}
+        self.slots: dict[FieldPath, Slot] = {}
         self.watcher: Any = None  # A weak reference to the TensorDict over these fields.
         self._by_name: dict[Any, tuple[Any, ...]] = {}
         self._readonly = handle.options.readonly
@@ -105,7 +105,7 @@ class Fields:
 
     def _mapped(self, record: Record, index: int) -> Slot:
         field, path = record.fields[index], record.file(self.handle.path, index)
-        dtype, carrier, _ = tensors.dtype_named(field.dtype, field.itemsize)
+        dtype, carrier, _ = convert.dtype_named(field.dtype, field.itemsize)
         shape, size = record.batch_size + field.shape, record.size(field)
         readonly = self.handle.options.readonly
         # A private mapping, because a write to a read-only one is a segmentation fault.
@@ -116,7 +116,7 @@ class Fields:
         )
         array = np.ndarray(shape, carrier, mapping.array() if mapping else None)
         if readonly or not size:
-            return Slot(field, tensors.from_array(array, field.dtype), array, dtype)
+            return Slot(field, convert.from_array(array, field.dtype), array, dtype)
         return Slot(
             field, MemoryMappedTensor.from_filename(path, dtype, torch.Size(shape)), array, dtype
         )
@@ -129,22 +129,22 @@ class Fields:
         else:
             batch, index = self._ones[index].shape, (index, ...)
             found = {
-                path: tensors.from_array(slot.array[index], slot.field.dtype)
+                path: convert.from_array(slot.array[index], slot.field.dtype)
                 for path, slot in self.slots.items()
             }
-        return shortcuts.tensordict(nest(found), torch.Size(batch))
+        return private.tensordict(nest(found), torch.Size(batch))
 
     def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
         array = slot.array
         if len(rows) * array.strides[0] < _THREADED_TAKE or (
             array.dtype.kind == "u" and array.itemsize > 1
         ):
-            return tensors.from_array(array.take(rows, 0), slot.field.dtype)
+            return convert.from_array(array.take(rows, 0), slot.field.dtype)
         taken = np.empty((len(rows), *array.shape[1:]), array.dtype)  # NumPy asks for huge pages.
         torch.index_select(
             torch.from_numpy(array), 0, torch.from_numpy(rows), out=torch.from_numpy(taken)
         )
-        return tensors.from_array(taken, slot.field.dtype)
+        return convert.from_array(taken, slot.field.dtype)
 
     def write(self, index: Any, values: Any) -> None:
         """Write to the rows at a NumPy index. Nothing is written unless every field fits."""
@@ -154,9 +154,9 @@ class Fields:
             self.refresh()
         if type(values) is TensorDict or type(values) is dict:
             ready = self._as_they_are(
-                shortcuts.entries(values), None if type(index) is int else self._ones[index].shape
+                private.entries(values), None if type(index) is int else self._ones[index].shape
             )
-        elif schema.is_tree(values):
+        elif checks.is_tree(values):
             ready = None
         else:
             raise InvalidTypeError(f"rows must be a TensorDict or a dict, not {brief(values)}")
@@ -182,13 +182,13 @@ class Fields:
         return ready
 
     def _converted(self, values: Any, batch: tuple[int, ...]) -> _Copies:
-        given = dict(schema.leaves(values))
+        given = dict(checks.leaves(values))
         # A TensorDict says how many of its dimensions are rows; a dict has those of the index.
         own = tuple(getattr(values, "batch_size", batch)) if not isinstance(values, dict) else batch
         if given.keys() - self.slots.keys():
             self.refresh()
         fresh = {
-            path: schema.as_tensor(path, value, None)
+            path: checks.as_tensor(path, value, None)
             for path, value in given.items()
             if path not in self.slots
         }
@@ -206,9 +206,9 @@ class Fields:
             if given[path] is not self.slots[path].tensor or batch != self.record.batch_size
         ]
 
-    def _fitted(self, path: Path, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
+    def _fitted(self, path: FieldPath, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
         slot = self.slots[path]
-        array = tensors.as_array(schema.as_tensor(path, value, slot.dtype))
+        array = convert.as_array(checks.as_tensor(path, value, slot.dtype))
         if all(
             array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)
         ):
@@ -227,13 +227,13 @@ class Fields:
         with core.locks.buffers:
             record = self.refresh()  # Another process may have won the race.
             if new := [field for field in fields if field.path not in self.slots]:
-                schema.check_names([field.path for field in (*record.fields, *new)])
+                checks.check_names([field.path for field in (*record.fields, *new)])
                 buffer_files.add_fields(core, self.partition, record, new)
                 self.refresh()
 
 
 def _inferred(
-    path: Path, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]
+    path: FieldPath, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]
 ) -> BufferField:
     shape = tuple(tensor.shape)
     rows = batch if shape[: len(batch)] == batch else own
@@ -241,10 +241,10 @@ def _inferred(
         raise _wrong_shape(
             path, shape, f"its shape must start with {list(batch)}, as these rows do"
         )
-    return schema.field(path, shape[len(rows) :], tensor.dtype)
+    return checks.field(path, shape[len(rows) :], tensor.dtype)
 
 
-def _wrong_shape(path: Path, shape: Sequence[int], wanted: str) -> InvalidInputError:
+def _wrong_shape(path: FieldPath, shape: Sequence[int], wanted: str) -> InvalidInputError:
     return InvalidInputError(f"field {shown(path)!r} was given shape {list(shape)}, and {wanted}")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tqlite.catalog import batches, queries
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import LIVE, rows_of
+from tqlite.catalog.tables import LIVE, rows_of
 from tqlite.disk.memory import Ints
 from tqlite.errors import DamagedError
 from tqlite.values.layouts import Layout, Table

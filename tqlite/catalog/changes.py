@@ -10,7 +10,7 @@ from tqlite.catalog import batches, queries
 from tqlite.catalog.connection import Database
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.queries import Partition, Rows
-from tqlite.catalog.schema import CLEARED, ID_MASK, LIVE, MAX_PARTITION, rows_of
+from tqlite.catalog.tables import ID_MASK, KEPT, LIVE, MAX_PARTITION, rows_of
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.values import shapes, tags
 from tqlite.values.layouts import NO_FIELDS, Layout, merger
@@ -130,7 +130,7 @@ class Changes:
                 "(...)"
             )
             batches.run(self.db, sql, (self.unsynced_since,), old.numbers)
-        self.write(partition.id, CLEARED if staged.cleared else LIVE, old, stored.rows)
+        self.write(partition.id, KEPT if staged.cleared else LIVE, old, stored.rows)
         return stored
 
     def write(self, part: int, table: str, old: Rows, new: Rows) -> None:
@@ -149,8 +149,8 @@ class Changes:
     def _count(self, part: int, table: str, old: Rows, new: Rows) -> None:
         if old.keys and [*old.extents, *old.layouts] == [*new.extents, *new.layouts]:
             return  # Only tags changed.
-        self.ledger.count(part, table == CLEARED, old.layouts, old.extents, -1)
-        self.ledger.count(part, table == CLEARED, new.layouts, new.extents, +1)
+        self.ledger.count(part, table == KEPT, old.layouts, old.extents, -1)
+        self.ledger.count(part, table == KEPT, new.layouts, new.extents, +1)
         self.ledger.used_by(new.numbers)
 
     def move(self, part: int, table: str, old: Rows, extents: Sequence[bytes]) -> None:
@@ -175,7 +175,7 @@ class Changes:
     def delete(self, part: int, table: str, rows: Rows) -> None:
         self.note_unsynced()
         batches.run(self.db, f"DELETE FROM {table} WHERE row IN (...)", (), rows.numbers)
-        self.ledger.count(part, table == CLEARED, rows.layouts, rows.extents, -1)
+        self.ledger.count(part, table == KEPT, rows.layouts, rows.extents, -1)
 
     def clear_first(self, part: int, limit: int) -> bool:
         """Clear a partition's first samples, and say whether more may be left."""
@@ -237,7 +237,7 @@ class Changes:
     def roll_back_unsynced(self) -> None:
         """Undo every put since the last sync. Samples that were cleared since stay cleared."""
         for partition in queries.partitions(self.db):
-            for table in (LIVE, CLEARED):
+            for table in (LIVE, KEPT):
                 for page in queries.pages(self.db, partition.id, table):
                     sql = f"SELECT row FROM {table} WHERE row BETWEEN ? AND ? AND version >= ?"
                     span = (page.numbers[0], page.numbers[-1], self.unsynced_since)
@@ -253,7 +253,7 @@ class Changes:
                     self.db.executemany(f"INSERT INTO {table} VALUES (?,?,?,?,?,?,?)", earlier)
                     layouts = queries.resolve(self.db, partition.id, [row[4] for row in earlier])
                     extents = [row[6] for row in earlier]
-                    self.ledger.count(partition.id, table == CLEARED, layouts, extents, +1)
+                    self.ledger.count(partition.id, table == KEPT, layouts, extents, +1)
 
     def configure(self, compression: str, keep_cleared: bool) -> None:
         sql = "UPDATE state SET compression = ?, keep_cleared = ?"

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from tqlite.catalog import schema
+from tqlite.catalog import tables
 from tqlite.disk import files
 from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
 
@@ -52,7 +52,7 @@ def _connect(path: str, mode: str) -> Database:
 
 
 def create(
-    path: str, fill: Callable[[Database], object] = schema.create, *, side_files: bool = True
+    path: str, fill: Callable[[Database], object] = tables.create, *, side_files: bool = True
 ) -> None:
     """Make a catalog under a passing name, and give it its own once it is whole."""
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
@@ -161,7 +161,7 @@ class Catalog:
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
                 "PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 8388608"
             )
-            schema.check(db, source.path)
+            tables.check(db, source.path)
             if source.mode == COPY:
                 self._repair(db)
         except BaseException:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import ID_MASK
+from tqlite.catalog.tables import ID_MASK
 from tqlite.disk.memory import uniform
 from tqlite.disk.segments import HEAD, SIZE
 from tqlite.errors import DiskError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tqlite.catalog import batches
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import CLEARED, ID_MASK, LIVE, rows_of
+from tqlite.catalog.tables import ID_MASK, KEPT, LIVE, rows_of
 from tqlite.errors import DamagedError
 from tqlite.values.layouts import Layout, Table, joined, parse_layout
 
@@ -185,7 +185,7 @@ def pages(
 
 def all_pages(db: Database) -> Iterator[tuple[Partition, str, Rows]]:
     for found in partitions(db):
-        for table in (LIVE, CLEARED):
+        for table in (LIVE, KEPT):
             for rows in pages(db, found.id, table):
                 yield found, table, rows
 
@@ -205,7 +205,7 @@ def tag_page(
 def written_since(db: Database, since: int) -> Iterator[Rows]:
     """The live and cleared rows that commit `since` or a later one wrote."""
     for found in partitions(db):
-        for table in (LIVE, CLEARED):
+        for table in (LIVE, KEPT):
             sql = (
                 f"{_COLUMNS} FROM {table} WHERE row BETWEEN ? AND ? AND version >= ? ORDER BY row "
                 "LIMIT ?"

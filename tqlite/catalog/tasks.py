@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tqlite.catalog import batches, queries
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import ID_MASK, rows_of
+from tqlite.catalog.tables import ID_MASK, rows_of
 
 
 class Task(NamedTuple):

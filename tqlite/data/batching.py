@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tqlite.columns import decode
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
 from tqlite.data.sources import Source, Style, field_source, tag_source
@@ -14,7 +13,8 @@ from tqlite.data.views import Pick
 from tqlite.disk.memory import Ints
 from tqlite.disk.segments import raw_sizes
 from tqlite.errors import InvalidInputError, brief
-from tqlite.values.names import Path, nest, shown
+from tqlite.tensors import decode
+from tqlite.values.names import FieldPath, nest, shown
 
 _READ_AHEAD_BYTES = 1 << 20
 _READ_AHEAD_ROWS = 256
@@ -125,7 +125,7 @@ class Batcher:
         return lengths
 
 
-def _check_names(names: list[Path]) -> None:
+def _check_names(names: list[FieldPath]) -> None:
     if not names:
         raise InvalidInputError(
             "the dataset would deliver nothing: select a field, a tag or with_keys"

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tqlite.columns import shortcuts
 from tqlite.data import ranks
 from tqlite.errors import SnapshotError
+from tqlite.tensors import private
 
 log = logging.getLogger("tqlite")
 
@@ -63,7 +63,7 @@ def find(own: ranks.Ranks) -> Any:
     under_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if under_torchrun and ranks.from_environment() == (own.rank, own.world_size):
         return _torchrun_board(own.rank, own.world_size, os.getpid())
-    return dist.PrefixStore("tqlite", shortcuts.group_store()) if ranks.has_group() else None  # type: ignore[attr-defined]
+    return dist.PrefixStore("tqlite", private.group_store()) if ranks.has_group() else None  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from tqlite.columns import shortcuts
+from tqlite.tensors import private
 
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _LOADERS = ("torch.utils.data.dataloader", _STATEFUL)
@@ -65,7 +65,7 @@ def _is_named(value: Any, name: str) -> bool:
 
 def starting_workers() -> Any:
     """The `DataLoader` iterator that is starting its workers in this thread, if one is."""
-    return next(filter(shortcuts.has_workers, _owners(*_LOADERS)), None)
+    return next(filter(private.has_workers, _owners(*_LOADERS)), None)
 
 
 def accelerate_loader() -> Any:
@@ -105,6 +105,6 @@ def _innermost_loader() -> tuple[Any, int | None, bool]:
     for owner in _owners(*_LOADERS):
         if isinstance(owner, DataLoader):
             return owner.dataset, owner.batch_size, owner.drop_last
-        if batching := shortcuts.batching_of(owner):
+        if batching := private.batching_of(owner):
             return batching
     return None, None, False

@@ -10,8 +10,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
 from torch.nn.utils.rnn import PackedSequence
 
-from tqlite.columns import shortcuts
 from tqlite.errors import InvalidInputError
+from tqlite.tensors import private
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -23,8 +23,8 @@ def _is_dataclass(item: Any) -> bool:
 def _leaves(item: Any) -> Iterator[Any]:
     """What a batch's containers hold. A nested tensor counts as the tensors that it is made of."""
     if isinstance(item, torch.Tensor):
-        if shortcuts.is_jagged(item):
-            yield from shortcuts.jagged_tensors(item)
+        if private.is_jagged(item):
+            yield from private.jagged_tensors(item)
         else:
             yield item.values() if item.is_nested else item
         return
@@ -49,8 +49,8 @@ def size_of(item: Any) -> int:
         return sum(map(size_of, item.values()))
     if type(item) is torch.Tensor and not item.is_nested:
         return item.numel() * item.element_size()
-    if shortcuts.is_jagged(item):
-        return size_of(shortcuts.jagged_values(item))
+    if private.is_jagged(item):
+        return size_of(private.jagged_values(item))
     return sum(map(_size_of_leaf, _leaves(item)))
 
 
@@ -150,8 +150,8 @@ class Mover:
             return offsets[id(tensor)][1]
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            if shortcuts.is_jagged(tensor):
-                return shortcuts.jagged_mapped(tensor, shared)
+            if private.is_jagged(tensor):
+                return private.jagged_mapped(tensor, shared)
             return plain(tensor)
 
         return _mapped(item, moved, self._device)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tqlite import tagging
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import CLEARED, LIVE
+from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
 from tqlite.disk.memory import Ints
@@ -20,9 +19,10 @@ from tqlite.disk.segments import CHECKSUM_MASK, HEAD, OFFSET, SHAPE, SIZE
 from tqlite.engine.handle import Handle
 from tqlite.engine.scans import find_partition
 from tqlite.errors import FieldNotFoundError, InvalidInputError, KeyNotFoundError, brief, listed
+from tqlite.tensors import tagging
 from tqlite.values import tags
 from tqlite.values.layouts import Column, Field, Table
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 
 log = logging.getLogger("tqlite")
 
@@ -98,7 +98,7 @@ class Selection:
     version: int  # Of the catalog that it was read from.
     shapes: str
     keys: Texts
-    fields: dict[Path, Stored]
+    fields: dict[FieldPath, Stored]
     tags: dict[str, Texts]  # Each sample's value, as `tags.value_texts` gives it.
 
     def __len__(self) -> int:
@@ -195,7 +195,7 @@ def _pages(db: Database, query: Query) -> tuple[int, str, list[_Page]]:
     """Packed small, because filters are users' code and must wait until the transaction is over."""
     partition = find_partition(db, query.partition, cleared=query.cleared)
     pages = []
-    for table in (LIVE, CLEARED) if query.cleared else (LIVE,):
+    for table in (LIVE, KEPT) if query.cleared else (LIVE,):
         found = bulk.pages(db, partition.id, table, tags=bool(query.tests or query.tags))
         if query.keys is not None:
             found = _pages_by_keys(db, partition.id, table, list(dict.fromkeys(query.keys)))
@@ -227,7 +227,7 @@ def _columns(table: Table, query: Query) -> list[Column]:
 def select(handle: Handle, query: Query) -> Selection:
     """The samples that pass the filters. The caller has pinned every segment."""
     version, shapes, pages = handle.read(_pages, query)
-    parts: dict[Path, list[tuple[Field, Ints, Ints]]] = {}
+    parts: dict[FieldPath, list[tuple[Field, Ints, Ints]]] = {}
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches, count = [np.zeros(0, bool)], 0
     for page in pages:

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tqlite import tagging
-from tqlite.columns import decode, fetch, tensors
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
@@ -20,6 +18,7 @@ from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE, SIZE, raw_sizes
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError, InvalidInputError, brief
+from tqlite.tensors import convert, decode, fetch, tagging
 from tqlite.values import lists, shapes as seen_shapes, tags
 from tqlite.values.layouts import OBJECT, Column, Field
 from tqlite.values.names import shown
@@ -184,7 +183,7 @@ class MixedSource(_FieldSource):
         return self._each(positions, self._tensors)
 
     def _tensors(self, column: Column, data: Data) -> list[Any]:
-        return [tensors.from_array(row, column.field.dtype) for row in self._cut(column, data)]
+        return [convert.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
 class TensorSource(_FieldSource):
@@ -271,7 +270,7 @@ class TensorSource(_FieldSource):
         return self._joined(self._each(positions, self._cut))
 
     def _joined(self, rows: Iterable[Any]) -> Data:
-        return lists.joined(rows, tensors.dtype_named(self._field.dtype, self._field.itemsize)[1])
+        return lists.joined(rows, convert.dtype_named(self._field.dtype, self._field.itemsize)[1])
 
     def rows(self, positions: Ints) -> list[Any]:
         shapes = self._shapes[positions]

@@ -16,7 +16,7 @@ from tqlite.errors import (
     listed,
 )
 from tqlite.values import names, tags as tag_codec
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 from tqlite.values.where import Test, Where, compile_where
 
 KIND = "view"
@@ -25,8 +25,8 @@ KIND = "view"
 class Pick(NamedTuple):
     """A stored field, or a window of its rows, and the name that it is delivered under."""
 
-    name: Path
-    path: Path
+    name: FieldPath
+    path: FieldPath
     window: Window | None
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from tqlite.columns import shortcuts
 from tqlite.data import callers
 from tqlite.data.passes import Cursor, Start
 from tqlite.data.reading import Reading
+from tqlite.tensors import private
 
 
 class _Line(ctypes.Structure):
@@ -110,7 +110,7 @@ class _Tap:
     def __init__(self, iterator: Any) -> None:
         self.links: weakref.WeakKeyDictionary[Reading, Link] = weakref.WeakKeyDictionary()
         self._batches = 0
-        shortcuts.watch_iterator(iterator, self._begin_again, self._deliver, self._end)
+        private.watch_iterator(iterator, self._begin_again, self._deliver, self._end)
 
     def _in_use(self) -> list[tuple[Reading, Link]]:
         return [(reading, link) for reading, link in self.links.items() if link.line.in_use]

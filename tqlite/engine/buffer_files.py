@@ -21,13 +21,13 @@ from tqlite.disk import files
 from tqlite.disk.memory import Mapping
 from tqlite.engine.core import Core
 from tqlite.errors import DamagedError
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 
 KIND = "buffer"
 
 
 class BufferField(NamedTuple):
-    path: Path
+    path: FieldPath
     dtype: str
     itemsize: int
     shape: tuple[int, ...]  # Of one element, after the batch dimensions.

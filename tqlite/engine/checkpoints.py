@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqlite import crashpoints
-from tqlite.catalog import connection, queries, transfer
+from tqlite.catalog import connection, copying, queries
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import SegmentUsage
@@ -98,7 +98,7 @@ def _new_draft(target: str) -> str:
 
 def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
     core.appender.seal()
-    with Pin(core.path), contextlib.closing(core.read(transfer.detached_copy)) as copy:
+    with Pin(core.path), contextlib.closing(core.read(copying.detached_copy)) as copy:
         for segment in queries.segments(copy):
             if segment.live:
                 _share(core, segment, segment_path(draft, segment.id))
@@ -109,7 +109,7 @@ def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
             )
         origin = {"store": changes.state.store, "next_sample": changes.next_sample}
         changes.set_note(KIND, "", {**origin, "metadata": metadata})
-        transfer.make_independent(changes)
+        copying.make_independent(changes)
         changes.finish()
         files.allocate(f"{draft}/{MARKER}", 0)
         with open(f"{draft}/{METADATA}", "w") as file:
@@ -154,7 +154,7 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
         core.attach()
         stack.callback(handle.writer.upkeep.tidy)
         stack.enter_context(Pin(other.path))
-        source = stack.enter_context(contextlib.closing(other.read(transfer.detached_copy)))
+        source = stack.enter_context(contextlib.closing(other.read(copying.detached_copy)))
         live = [segment for segment in queries.segments(source) if segment.live]
         numbers = core.new_segments(len(live))
         for number in numbers:
@@ -190,7 +190,7 @@ def _replacement(
             changes.state.store,
             saved.next_sample,
         )
-        transfer.replace_all(
+        copying.replace_all(
             changes, source, segments, 0 if own or as_checkpoint else changes.next_sample
         )
         for partition in {*buffer_files.records(changes.db), *buffers}:

@@ -14,7 +14,7 @@ from tqlite import crashpoints
 from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.queries import Rows, SegmentUsage
-from tqlite.catalog.schema import CLEARED, LIVE
+from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk import compression, reserve
 from tqlite.disk.appender import Appender, Lease
 from tqlite.disk.memory import Ints
@@ -85,9 +85,7 @@ class Compactor:
     def _empty(self, group: list[SegmentUsage]) -> None:
         core, victims = self._core, np.array([segment.id for segment in group])
         lowest, last = min(s.first for s in group), max(s.last for s in group)
-        tables = {
-            (used.part, CLEARED if used.cleared else LIVE) for used in core.read(queries.usage)
-        }
+        tables = {(used.part, KEPT if used.cleared else LIVE) for used in core.read(queries.usage)}
         for part, table in sorted(tables):
             first = lowest
             while (rows := core.read(queries.page, part, table, first, last)).keys:

@@ -9,7 +9,7 @@ import numpy as np
 from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
-from tqlite.catalog.schema import CLEARED, ID_BITS, ID_MASK
+from tqlite.catalog.tables import ID_BITS, ID_MASK, KEPT
 from tqlite.disk.segments import SIZE, slices
 from tqlite.engine import buffer_files, compaction
 from tqlite.engine.core import Core
@@ -65,7 +65,7 @@ def drop_cleared(handle: Handle, partition: str | None, where: Test | None) -> i
     for found in handle.read(queries.partitions):
         first = 0
         while partition in (None, found.name) and (
-            page := handle.read(queries.tag_page, found.id, CLEARED, first, queries.PAGE)
+            page := handle.read(queries.tag_page, found.id, KEPT, first, queries.PAGE)
         ):
             first = (page[-1][0] & ID_MASK) + 1
             decoded = tags.decode([tag for _, tag in page])
@@ -104,7 +104,7 @@ def _runs(numbers: Sequence[int]) -> list[list[int]]:
 
 
 def _stored_sizes(db: Database, numbers: list[int]) -> list[int]:
-    table = queries.by_numbers(db, numbers[0] >> ID_BITS, numbers, CLEARED).table()
+    table = queries.by_numbers(db, numbers[0] >> ID_BITS, numbers, KEPT).table()
     sizes = np.zeros(table.size, np.int64)
     for layout, positions, matrix in table.groups:
         sizes[slice(None) if positions is None else positions] = matrix[
@@ -117,7 +117,7 @@ def _drop(handle: Handle, numbers: list[int]) -> int:
     def change(some: list[int], changes: Changes) -> None:
         for run in _runs(some):
             part = run[0] >> ID_BITS
-            changes.delete(part, CLEARED, queries.by_numbers(changes.db, part, run, CLEARED))
+            changes.delete(part, KEPT, queries.by_numbers(changes.db, part, run, KEPT))
             changes.drop_if_unused(part)
 
     for part in slices(np.ones(len(numbers), np.int64), 512):  # Commits that fit a full disk.

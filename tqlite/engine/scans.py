@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tqlite.catalog import queries, transfer
+from tqlite.catalog import copying, queries
 from tqlite.catalog.connection import Database, explained
 from tqlite.catalog.queries import Partition, Rows
-from tqlite.catalog.schema import CLEARED, ID_MASK, LIVE
+from tqlite.catalog.tables import ID_MASK, KEPT, LIVE
 from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE, raw_sizes, split
 from tqlite.engine.handle import Handle
@@ -19,7 +19,7 @@ from tqlite.engine.reading import ValueReader
 from tqlite.errors import KeyNotFoundError, brief, listed
 from tqlite.values import objects, tags
 from tqlite.values.layouts import OBJECT, Column
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 from tqlite.values.where import Test
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Frozen:
     """A store as of one moment, for a scan too long for one transaction. The caller holds a pin."""
 
     def __init__(self, handle: Handle) -> None:
-        self.core, self._db = handle.core, handle.read(transfer.detached_copy)
+        self.core, self._db = handle.core, handle.read(copying.detached_copy)
 
     def read(self, query: Callable[..., T], *args: Any) -> T:
         try:
@@ -78,7 +78,7 @@ def numbered(db: Database, partition: str, numbers: Sequence[int], cleared: bool
     found = queries.partition(db, partition)
     if found is None:
         return Page(Rows(), frozenset())
-    kept = queries.by_numbers(db, found.id, numbers, CLEARED) if cleared else Rows()
+    kept = queries.by_numbers(db, found.id, numbers, KEPT) if cleared else Rows()
     return merged(queries.by_numbers(db, found.id, numbers), kept)
 
 
@@ -92,7 +92,7 @@ def pages(
     first_page: int = queries.PAGE,
 ) -> Iterator[Page]:
     """The samples that match and were last written in `commits`. Each page is one transaction."""
-    tables = (LIVE, CLEARED) if cleared else (LIVE,)
+    tables = (LIVE, KEPT) if cleared else (LIVE,)
 
     def tags_from(db: Database, first: int, limit: int) -> list[tuple[int, str]]:
         found = queries.partition(db, partition)
@@ -123,7 +123,7 @@ def pages(
                 yield page
 
 
-def value_bytes(rows: Rows, paths: Sequence[Path]) -> Ints:
+def value_bytes(rows: Rows, paths: Sequence[FieldPath]) -> Ints:
     """How much memory each sample's values of these fields take."""
     table, sizes = rows.table(), np.zeros(len(rows.keys), np.int64)
     for field, positions, extents in (column for path in paths for column in table.columns(path)):
@@ -144,11 +144,11 @@ def raw_column(column: Column, data: Data) -> list[Any]:
 
 
 def raw_samples(
-    handle: View, partition: str, rows: Rows, paths: Sequence[Path]
-) -> list[dict[Path, Any]]:
+    handle: View, partition: str, rows: Rows, paths: Sequence[FieldPath]
+) -> list[dict[FieldPath, Any]]:
     """Each sample's raw values by field, checked against their checksums. The caller holds
     a pin."""
-    table, samples = rows.table(), [dict[Path, Any]() for _ in rows.keys]
+    table, samples = rows.table(), [dict[FieldPath, Any]() for _ in rows.keys]
     reader = ValueReader(handle.core.reader, partition, rows.keys.__getitem__, verify=True)
     for path in paths:
         for column in table.columns(path):

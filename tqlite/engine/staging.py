@@ -26,7 +26,7 @@ MAX_FIELDS = 4096
 _THREADED = 1 << 20
 
 # A block's field and rows, and for each word of an extent, its value in those rows.
-_Placed = tuple[tuple[names.Path, str, int, int], Sequence[int], list[Iterable[int]]]
+_Placed = tuple[tuple[names.FieldPath, str, int, int], Sequence[int], list[Iterable[int]]]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 from tqlite.catalog import queries
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.queries import Rows
-from tqlite.catalog.schema import CLEARED, LIVE
+from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk.locks import Pin
 from tqlite.disk.segments import SIZE, slices
 from tqlite.engine import buffer_files
@@ -17,7 +17,7 @@ from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError
 from tqlite.values import tags
 from tqlite.values.layouts import Column
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 
 Progress = Callable[[int, int], object]  # Bytes done, and bytes in all.
 
@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     message: str
     partition: str | None = None
     key: str | None = None
-    field: str | Path | None = None
+    field: str | FieldPath | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -48,11 +48,11 @@ def _problems(core: Core, progress: Progress) -> Iterator[Problem]:
     version, ledger = core.read(queries.version), Ledger()
     done, total = 0, core.read(queries.segment_totals)[2]
     for partition in core.read(queries.partitions):
-        for table in (LIVE, CLEARED):
+        for table in (LIVE, KEPT):
             first = 0
             while (rows := core.read(queries.page, partition.id, table, first)).keys:
                 first = rows.ids[-1] + 1
-                ledger.count(partition.id, table == CLEARED, rows.layouts, rows.extents, +1)
+                ledger.count(partition.id, table == KEPT, rows.layouts, rows.extents, +1)
                 yield from _damaged_tags(partition.name, rows)
                 reader = ValueReader(
                     core.reader, partition.name, rows.keys.__getitem__, verify=True

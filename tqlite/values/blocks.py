@@ -7,7 +7,7 @@ from tqlite.disk.files import Bytes
 from tqlite.errors import InvalidInputError
 from tqlite.values import numbers
 from tqlite.values.layouts import OBJECT
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 from tqlite.values.objects import Encoder, RawTensor
 
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
@@ -16,7 +16,7 @@ BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at 
 class Block(NamedTuple):
     """Values of one field, dtype and rank, for some rows of a put."""
 
-    field: tuple[Path, str, int, int]  # As in `Field`.
+    field: tuple[FieldPath, str, int, int]  # As in `Field`.
     rows: Sequence[int]
     dims: Sequence[Sequence[int]]  # For each dimension, its length in each row.
     sizes: Sequence[int]
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 def equal_block(
-    field: tuple[Path, str, int, int], rows: range, shape: Sequence[int], data: Bytes
+    field: tuple[FieldPath, str, int, int], rows: range, shape: Sequence[int], data: Bytes
 ) -> Block:
     """Rows of one shape that lie back to back."""
     count = len(rows)
@@ -35,10 +35,10 @@ def equal_block(
 
 
 def value_blocks(
-    path: Path, values: Any, encoder: Encoder, ragged: int | None = None
+    path: FieldPath, values: Any, encoder: Encoder, ragged: int | None = None
 ) -> Iterator[Block]:
     """Blocks from one value a row: a `RawTensor`, or any object. `ABSENT` rows lack the field."""
-    groups: dict[tuple[Path, str, int, int], list[tuple[int, tuple[int, ...], Bytes]]] = {}
+    groups: dict[tuple[FieldPath, str, int, int], list[tuple[int, tuple[int, ...], Bytes]]] = {}
     held = 0
     for row, value in enumerate(values):
         value = numbers.raw(value) or value

@@ -13,7 +13,7 @@ import numpy as np
 from tqlite.disk.memory import Ints
 from tqlite.disk.segments import SHAPE, raw_sizes
 from tqlite.errors import DamagedError
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 
 OBJECT = "object"  # The dtype of an encoded object: a row of bytes.
 _MISFIT = "the catalog is damaged: a row does not fit its layout"
@@ -27,7 +27,7 @@ def joined(rows: Sequence[bytes]) -> bytes:
 
 
 class Field(NamedTuple):
-    path: Path
+    path: FieldPath
     dtype: str
     itemsize: int
     rank: int
@@ -51,7 +51,7 @@ class Layout:
         digest = hashlib.blake2b(self.spec.encode(), digest_size=8).digest()
         self.id = int.from_bytes(digest, "little", signed=True)
         self.names = frozenset(field.path[0] for field in fields)
-        self.places: dict[Path, tuple[Field, slice]] = {}
+        self.places: dict[FieldPath, tuple[Field, slice]] = {}
         self.width = 0
         for field in fields:
             self.places[field.path] = field, slice(self.width, self.width + SHAPE + field.rank)
@@ -63,7 +63,7 @@ class Layout:
     def __reduce__(self) -> tuple[Callable[[str], "Layout"], tuple[str]]:
         return parse_layout, (self.spec,)
 
-    def has(self, paths: Iterable[Path]) -> bool:
+    def has(self, paths: Iterable[FieldPath]) -> bool:
         """Whether each path is a field here, or the start of a nested one."""
         return all(any(own[: len(path)] == path for own in self.places) for path in paths)
 
@@ -87,7 +87,7 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=4096)
-def layout_of(fields: tuple[tuple[Path, str, int, int], ...]) -> Layout:
+def layout_of(fields: tuple[tuple[FieldPath, str, int, int], ...]) -> Layout:
     return Layout(tuple(sorted(Field(*field) for field in fields)))
 
 
@@ -157,7 +157,7 @@ class Table:
         ):
             self.groups.append((layout, rows, words[starts[rows, None] + np.arange(layout.width)]))
 
-    def common_paths(self) -> list[Path]:
+    def common_paths(self) -> list[FieldPath]:
         """The fields that every sample has, sorted."""
         first, *others = (layout.places for layout, _, _ in self.groups)
         return (
@@ -166,10 +166,10 @@ class Table:
             else [*first]
         )
 
-    def all_paths(self) -> list[Path]:
+    def all_paths(self) -> list[FieldPath]:
         return sorted({path for layout, _, _ in self.groups for path in layout.places})
 
-    def columns(self, path: Path) -> list[Column]:
+    def columns(self, path: FieldPath) -> list[Column]:
         """One column for each dtype and rank that the field has here."""
         found: dict[Field, list[tuple[Ints, Ints]]] = {}
         for layout, rows, matrix in self.groups:
@@ -187,7 +187,7 @@ class Table:
         return columns
 
 
-def selected(paths: Iterable[Path], asked: Sequence[Path]) -> list[Path]:
+def selected(paths: Iterable[FieldPath], asked: Sequence[FieldPath]) -> list[FieldPath]:
     """Those of `paths` that were asked for, by their own name or one that they are nested under."""
     wanted = set(asked)
     return [p for p in paths if p in wanted or any(p[:n] in wanted for n in range(1, len(p)))]

@@ -8,7 +8,7 @@ from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
 
 MAX_NAME_LENGTH = 1 << 16
 
-Path = tuple[str, ...]  # A field's name; longer than one for a leaf of a nested TensorDict.
+FieldPath = tuple[str, ...]  # A field's name; longer than one for a leaf of a nested TensorDict.
 
 
 def check_name(name: Any, what: str) -> str:
@@ -52,7 +52,7 @@ def check_distinct(names: list[str], what: str) -> None:
         raise InvalidInputError(f"duplicate {what}s: {listed(repeated)}")
 
 
-def field_paths(names: Any) -> list[Path]:
+def field_paths(names: Any) -> list[FieldPath]:
     """Field names as users select them: a name, or a list of names and tuples for nested ones."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         names = [names]
@@ -64,12 +64,12 @@ def field_paths(names: Any) -> list[Path]:
     ]
 
 
-def shown(path: Path) -> str | Path:
+def shown(path: FieldPath) -> str | FieldPath:
     """A field's name as users write it."""
     return path[0] if len(path) == 1 else path
 
 
-def nest(flat: dict[Path, Any]) -> dict[str, Any]:
+def nest(flat: dict[FieldPath, Any]) -> dict[str, Any]:
     """Nested dicts from values by path."""
     tree: dict[str, Any] = {}
     for path, value in flat.items():

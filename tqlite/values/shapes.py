@@ -10,10 +10,10 @@ import json
 from tqlite.errors import DamagedError
 from tqlite.values.blocks import Block
 from tqlite.values.layouts import OBJECT
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 
 Entry = tuple[int | None, ...]
-Seen = dict[Path, Entry]
+Seen = dict[FieldPath, Entry]
 
 
 def observe(seen: Seen, block: Block) -> None:
@@ -58,7 +58,7 @@ def field_names(text: str) -> set[str]:
     return {path[0] for path in parse(text)}
 
 
-def _ragged(text: str, path: Path, rank: int) -> int | None:
+def _ragged(text: str, path: FieldPath, rank: int) -> int | None:
     ragged, *lengths = parse(text).get(path, (None,))
     if len(lengths) != rank:
         return None
@@ -67,9 +67,9 @@ def _ragged(text: str, path: Path, rank: int) -> int | None:
     return ragged
 
 
-def is_ragged(text: str, path: Path, rank: int) -> bool:
+def is_ragged(text: str, path: FieldPath, rank: int) -> bool:
     return _ragged(text, path, rank) is not None
 
 
-def ragged_dimension(text: str, path: Path, rank: int) -> int:
+def ragged_dimension(text: str, path: FieldPath, rank: int) -> int:
     return _ragged(text, path, rank) or 0

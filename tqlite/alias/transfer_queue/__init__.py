@@ -44,7 +44,7 @@ def _lacking(name: str) -> str:
 
 def __getattr__(name: str) -> Any:
     if name in ("default_fetch_batch_fn", "chunk_batch_fn"):
-        from tqlite.queues import streaming
+        from tqlite.transferqueue import streaming
 
         return getattr(streaming, name)
     if name in ("init", "close"):

@@ -14,7 +14,7 @@ ID_BITS = 40
 ID_MASK = (1 << ID_BITS) - 1
 MAX_PARTITION = (1 << (63 - ID_BITS)) - 2
 
-LIVE, CLEARED = "samples", "cleared"
+LIVE, KEPT = "samples", "cleared"
 
 _ROWS = """(row INTEGER PRIMARY KEY, part INTEGER, key TEXT, version INTEGER,
     layout INTEGER, tag TEXT, extents BLOB)"""

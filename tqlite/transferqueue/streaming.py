@@ -9,12 +9,12 @@ import torch
 from tensordict import TensorDict
 from torch.utils import data
 
-from tqlite.columns import shortcuts
 from tqlite.data.order import check_count
 from tqlite.engine import waiting
 from tqlite.errors import InvalidInputError, WaitTimeoutError
-from tqlite.queues.batch_meta import BatchMeta
-from tqlite.queues.client import TransferQueueClient, get_client
+from tqlite.tensors import private
+from tqlite.transferqueue.batch_meta import BatchMeta
+from tqlite.transferqueue.client import TransferQueueClient, get_client
 
 Batch = tuple[TensorDict, BatchMeta]
 
@@ -51,14 +51,14 @@ def _cut(value: Any, parts: list[slice]) -> list[Any]:
     if type(value) is TensorDict:
         columns = {name: _cut(column, parts) for name, column in value.items()}
         return [
-            shortcuts.tensordict(
+            private.tensordict(
                 {name: cut[at] for name, cut in columns.items()},
                 torch.Size([part.stop - part.start]),
             )
             for at, part in enumerate(parts)
         ]
-    if shortcuts.is_jagged(value):
-        return shortcuts.jagged_cut(value, parts)
+    if private.is_jagged(value):
+        return private.jagged_cut(value, parts)
     if isinstance(value, torch.Tensor) and value.is_nested:
         return [torch.nested.nested_tensor(list(value.unbind()[part])) for part in parts]
     return [value[part].clone() for part in parts]

@@ -14,8 +14,8 @@ from typing import Any
 from tqlite import store as stores
 from tqlite.engine.handle import Options, compression_setting, real_path
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
-from tqlite.queues import config, settings
 from tqlite.store import Store, StorePath
+from tqlite.transferqueue import config, settings
 
 log = logging.getLogger("tqlite")
 

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tqlite.current import current_store, if_open
 from tqlite.store import Store, StorePath
+from tqlite.transferqueue.current import current_store, if_open
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tqlite.catalog import queries, schema
+from tqlite.catalog import queries, tables
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Usage
 from tqlite.engine import buffer_files
@@ -61,7 +61,7 @@ def info(handle: Handle) -> dict[str, Any]:
         totals = _totals(usage)
         return {
             "path": handle.path,
-            "format": schema.FORMAT,
+            "format": tables.FORMAT,
             "samples": totals["samples"],
             "cleared_samples": totals["cleared_samples"],
             "live_bytes": totals["bytes"],

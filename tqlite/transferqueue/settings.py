@@ -15,7 +15,7 @@ from tqlite.catalog import queries
 from tqlite.catalog.connection import Database
 from tqlite.engine.handle import Handle
 from tqlite.errors import InvalidInputError, PickleNotAllowedError, brief, listed
-from tqlite.queues.samplers import BUILT_IN, BaseSampler, SequentialSampler
+from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, SequentialSampler
 from tqlite.values import objects, pickles
 
 log = logging.getLogger("tqlite")
@@ -27,14 +27,14 @@ _given: dict[str, BaseSampler] = {}  # The samplers that `init` got in this proc
 
 def pack(handle: Handle, value: Any) -> str:
     """A sampler is the user's own code, so what it holds is pickled without being asked."""
-    from tqlite.columns import encode
+    from tqlite.tensors import encode
 
     pickling = "signed" if handle.options.pickling == "refused" else handle.options.pickling
     return base64.b64encode(encode.object_encoder(pickling).encode(value)).decode()
 
 
 def unpack(handle: Handle, text: str) -> Any:
-    from tqlite.columns import decode
+    from tqlite.tensors import decode
 
     opened = functools.partial(decode.opened, allow_pickle=handle.options.allow_pickle)
     return objects.decode([memoryview(base64.b64decode(text))], opened)[0]
@@ -159,6 +159,8 @@ def _rebuilt(
     for kind in kinds:
         kinds += kind.__subclasses__()
     matches = [kind for kind in kinds if _class_name(kind) == [module, name]]
+    if module.startswith("tqlite.") and name in BUILT_IN:  # Whichever module a release kept it in.
+        matches = [BUILT_IN[name]]
     if not matches and pickled_class is not None:
         with contextlib.suppress(PickleNotAllowedError, ImportError, AttributeError):
             matches.append(unpack(handle, pickled_class))

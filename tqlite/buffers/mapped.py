@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from tqlite.buffers import schema
+from tqlite.buffers import checks
 from tqlite.buffers.fields import Fields, numpy_index
-from tqlite.columns import shortcuts
 from tqlite.engine import buffer_files
 from tqlite.engine.handle import Handle
 from tqlite.errors import ClosedError
+from tqlite.tensors import private
 
 
 def is_name(index: Any) -> bool:
@@ -49,9 +49,7 @@ class BufferTensorDict(TensorDict):
 
     def follow(self) -> None:
         assert self._fields is not None
-        shortcuts.hold_mapped(
-            self, {path: slot.tensor for path, slot in self._fields.slots.items()}
-        )
+        private.hold_mapped(self, {path: slot.tensor for path, slot in self._fields.slots.items()})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fields = self._fields
@@ -70,7 +68,7 @@ class BufferTensorDict(TensorDict):
         return super().get(*args, **kwargs)
 
     def _landed(self, index: Any, values: Any) -> bool:
-        if self._fields is None or not schema.is_tree(values):
+        if self._fields is None or not checks.is_tree(values):
             return False
         self._fields.write(numpy_index(index, self.batch_dims), values)
         return True

@@ -9,13 +9,13 @@ from support import rows, same
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.utils.data import DataLoader
 
-from tqlite.columns import shortcuts
+from tqlite.tensors import private
 
 
 @pytest.mark.parametrize("dimension", [0, 1])
 def test_jagged(dimension):
     values, offsets = torch.rand(5, 5), torch.tensor([0, 1, 5])
-    fast = shortcuts.jagged(values, offsets, dimension, 1, 4)
+    fast = private.jagged(values, offsets, dimension, 1, 4)
     public = torch.nested.nested_tensor_from_jagged(
         values, offsets, jagged_dim=dimension + 1, min_seqlen=1, max_seqlen=4
     )
@@ -30,14 +30,14 @@ def test_jagged(dimension):
     for made in (
         fast,
         pickle.loads(pickle.dumps(fast)),
-        shortcuts.jagged_mapped(fast, torch.clone),
+        private.jagged_mapped(fast, torch.clone),
         (fast + public) / 2,
     ):
         assert same(rows(made), rows(public))
         assert same(made.to_padded_tensor(0), public.to_padded_tensor(0))
-    assert shortcuts.jagged_parts(public)[1:] == ([0, 1, 5], None, dimension)
+    assert private.jagged_parts(public)[1:] == ([0, 1, 5], None, dimension)
     assert same(
-        [rows(part)[0] for part in shortcuts.jagged_cut(public, [slice(0, 1), slice(1, 2)])],
+        [rows(part)[0] for part in private.jagged_cut(public, [slice(0, 1), slice(1, 2)])],
         rows(public),
     )
 
@@ -45,13 +45,13 @@ def test_jagged(dimension):
 def test_gradients_flow_through_a_jagged_result():
     layer = torch.nn.Linear(2, 1)
     layer(
-        shortcuts.jagged(torch.ones(5, 2), torch.tensor([0, 1, 5]), 0, 1, 4)
+        private.jagged(torch.ones(5, 2), torch.tensor([0, 1, 5]), 0, 1, 4)
     ).values().sum().backward()
     assert layer.weight.grad.tolist() == [[5, 5]]
 
 
 def test_tensordict():
-    fast = shortcuts.tensordict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, torch.Size([2]))
+    fast = private.tensordict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, torch.Size([2]))
     public = TensorDict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, [2])
     assert repr(fast) == repr(public)
     assert (fast[1] == public[1]).all()
@@ -60,7 +60,7 @@ def test_tensordict():
 def test_object_stack():
     values = ["a", [1, 2], {"k": None}, (3,)]
     fast, public = (
-        shortcuts.object_stack(values),
+        private.object_stack(values),
         NonTensorStack(*(NonTensorData(data=value) for value in values)),
     )
     assert (repr(fast), fast.tolist()) == (repr(public), public.tolist())
@@ -74,8 +74,8 @@ def test_object_stack():
 def test_jagged_shapes_and_tensors_are_those_of_the_public_methods():
     nested = torch.nested.nested_tensor([torch.ones(n, 2) for n in (1, 3)], layout=torch.jagged)
     for variant in (nested, nested.transpose(1, 2)):
-        assert shortcuts.jagged_shapes(variant) == [row.shape for row in variant.unbind()]
-    values, offsets = shortcuts.jagged_tensors(nested)
+        assert private.jagged_shapes(variant) == [row.shape for row in variant.unbind()]
+    values, offsets = private.jagged_tensors(nested)
     assert (values.data_ptr(), offsets.tolist()) == (nested.values().data_ptr(), [0, 1, 4])
 
 
@@ -83,9 +83,9 @@ def test_a_watched_iterator_reports_its_batches_ends_and_restarts():
     events = []
     loader = DataLoader(range(3), 2, num_workers=1, persistent_workers=True)
     iterator = iter(loader)
-    assert shortcuts.has_workers(iterator)
-    assert shortcuts.batching_of(iterator) == (loader.dataset, loader.batch_size, loader.drop_last)
+    assert private.has_workers(iterator)
+    assert private.batching_of(iterator) == (loader.dataset, loader.batch_size, loader.drop_last)
     reporters = (functools.partial(events.append, name) for name in ("restart", "batch", "end"))
-    shortcuts.watch_iterator(iterator, *reporters)
+    private.watch_iterator(iterator, *reporters)
     assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
     assert events == ["restart", "batch", "batch", "end"]

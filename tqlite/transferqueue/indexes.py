@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tqlite import kv, tagging
+from tqlite import kv
 from tqlite.catalog import bulk, queries
 from tqlite.catalog.changes import stale
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
-from tqlite.catalog.schema import LIVE
+from tqlite.catalog.tables import LIVE
 from tqlite.engine.handle import Handle
 from tqlite.errors import NotFoundAtRuntimeError, brief
-from tqlite.queues import schemas
-from tqlite.queues.batch_meta import BatchMeta
+from tqlite.tensors import tagging
+from tqlite.transferqueue import field_schemas
+from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.values import tags
 from tqlite.values.layouts import joined
 
@@ -26,7 +27,7 @@ def meta_of(
     if count:
         meta.global_indexes, meta.partition_ids = rows.ids, [partition] * count
         seen = handle.read(_seen_shapes, partition)
-        meta.field_schema = schemas.of_table(rows.table(), fields, seen)
+        meta.field_schema = field_schemas.of_table(rows.table(), fields, seen)
         meta.custom_meta = tagging.opened_where_possible(tags.decode(rows.tags), handle.options)
         meta._tags_read = list(rows.tags)
         meta.production_status = np.full(count, ready, np.int8)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tqlite.columns import encode, shortcuts, tensors
 from tqlite.disk.memory import uniform
 from tqlite.disk.segments import SHAPE
 from tqlite.errors import InvalidInputError
+from tqlite.tensors import convert, encode, private
 from tqlite.values import shapes as seen_shapes
 from tqlite.values.layouts import Table
 
@@ -39,7 +39,7 @@ def of_table(table: Table, names: Iterable[str], seen: str) -> Schema:
             schema[name] = entry(objects=True)
             continue
         field, shapes = columns[0].field, columns[0].extents[:, SHAPE:]
-        dtype = tensors.dtype_named(field.dtype, field.itemsize)[0]
+        dtype = convert.dtype_named(field.dtype, field.itemsize)[0]
         if uniform(shapes) and not seen_shapes.is_ragged(seen, field.path, field.rank):
             schema[name] = entry(dtype, torch.Size(shapes[0].tolist() or [1]))
         else:
@@ -52,8 +52,8 @@ def of_columns(data: Any, count: int) -> Schema:
 
 
 def _of_column(column: Any) -> dict[str, Any]:
-    if shortcuts.is_jagged(column):
-        return entry(column.dtype, None, shortcuts.jagged_shapes(column))
+    if private.is_jagged(column):
+        return entry(column.dtype, None, private.jagged_shapes(column))
     if isinstance(column, torch.Tensor):
         return entry(column.dtype, column.shape[1:] or torch.Size([1]))
     if not all(isinstance(row, torch.Tensor) for row in column):

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tqlite.columns import decode, shortcuts
 from tqlite.disk.memory import Data, Ints
 from tqlite.disk.segments import SHAPE
 from tqlite.engine.reading import ValueReader
+from tqlite.tensors import decode, private
 from tqlite.values import lists, shapes as seen_shapes
 from tqlite.values.layouts import Column, Field, Table
-from tqlite.values.names import Path, nest
+from tqlite.values.names import FieldPath, nest
 
 
 def by_row(
@@ -41,7 +41,7 @@ def _values(allow_pickle: bool, column: Column, data: Data) -> list[Any]:
 def batch(
     reader: ValueReader,
     table: Table,
-    paths: Sequence[Path],
+    paths: Sequence[FieldPath],
     seen: str,
     layout: str | None,
     pad_value: decode.PadValue,
@@ -53,7 +53,7 @@ def batch(
     def from_column(column: Column, data: Data) -> torch.Tensor:
         return assemble(column.field, column.extents[:, SHAPE:], data)
 
-    fields: dict[Path, Any] = {}
+    fields: dict[FieldPath, Any] = {}
     for path in paths:
         columns = table.columns(path)
         if len(columns) == 1 and columns[0].field.is_tensor:
@@ -69,8 +69,8 @@ def batch(
         elif layout in ("dense", "padded") and (numeric or all(c.field.is_tensor for c in columns)):
             raise decode.unstackable(path, layout, decode.MIXED)
         else:
-            fields[path] = shortcuts.object_stack(rows)
-    return shortcuts.tensordict(nest(fields), torch.Size((table.size,)))
+            fields[path] = private.object_stack(rows)
+    return private.tensordict(nest(fields), torch.Size((table.size,)))
 
 
 def _tensor(

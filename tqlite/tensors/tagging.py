@@ -15,13 +15,13 @@ def encoder(options: Options) -> tags.Encode | None:
 
 
 def _encode_signed(tag: Tag) -> bytes:
-    from tqlite.columns import encode
+    from tqlite.tensors import encode
 
     return encode.object_encoder("signed").encode(tag)
 
 
 def open_raw(allow_pickle: bool, raw: objects.Raw) -> Any:
-    from tqlite.columns import decode
+    from tqlite.tensors import decode
 
     try:
         return decode.opened(raw, allow_pickle=allow_pickle)

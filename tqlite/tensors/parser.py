@@ -7,9 +7,9 @@ from typing import Any
 
 from tensordict import is_tensor_collection
 
-from tqlite.columns import shortcuts
-from tqlite.columns.encode import Columns, Single, batch_columns
 from tqlite.errors import InvalidInputError, InvalidTypeError, NeverStopping, brief, listed
+from tqlite.tensors import private
+from tqlite.tensors.encode import Columns, Single, batch_columns
 
 
 def parse(columns: Columns, count: int, data_parser: Callable[[Any], Any]) -> Columns:
@@ -52,4 +52,4 @@ def _plain(column: Any) -> Any:
         return {name: _plain(inner) for name, inner in column.items()}
     if type(column) is Single:
         return column.tensor.unsqueeze(0)
-    return list(column.unbind()) if shortcuts.is_jagged(column) else column
+    return list(column.unbind()) if private.is_jagged(column) else column

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqlite import kv, tagging
+from tqlite import kv
 from tqlite.catalog import queries, tasks
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
 from tqlite.engine.handle import Handle
 from tqlite.errors import SamplerError, listed
-from tqlite.queues import settings
-from tqlite.queues.indexes import rows_by_ids
-from tqlite.queues.samplers import BUILT_IN, BaseSampler, RememberingSampler
+from tqlite.tensors import tagging
+from tqlite.transferqueue import settings
+from tqlite.transferqueue.indexes import rows_by_ids
+from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, RememberingSampler
 from tqlite.values import tags
-from tqlite.values.names import Path
+from tqlite.values.names import FieldPath
 
 STATE = "sampler"
 
@@ -47,7 +48,7 @@ class Request:
     handle: Handle
     partition_id: str
     task: str
-    paths: list[Path]
+    paths: list[FieldPath]
     batch_size: int
     sampler: BaseSampler
     config: dict[str, Any]

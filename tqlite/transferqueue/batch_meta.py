@@ -10,7 +10,14 @@ import numpy as np
 
 from tqlite.errors import InvalidInputError, listed
 from tqlite.meta import copied_tags, even_parts, merged_info, permutation
-from tqlite.queues.schemas import SHAPES, Schema, concatenated, of_columns, rows_of, shapes_of
+from tqlite.transferqueue.field_schemas import (
+    SHAPES,
+    Schema,
+    concatenated,
+    of_columns,
+    rows_of,
+    shapes_of,
+)
 from tqlite.values import tags
 
 

@@ -14,11 +14,11 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, is_tensor_collection
 from tensordict.utils import LinkedList
 
-from tqlite.columns import shortcuts, tensors
 from tqlite.disk.segments import slices
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.tensors import convert, private
 from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block, value_blocks
-from tqlite.values.names import Path, check_name, shown
+from tqlite.values.names import FieldPath, check_name, shown
 from tqlite.values.numbers import NUMERIC
 from tqlite.values.objects import Encoder, Pickling
 
@@ -35,11 +35,11 @@ def sample_columns(fields: Any) -> Columns:
     return _sample(fields, ())
 
 
-def _sample(fields: Any, under: Path) -> Columns:
+def _sample(fields: Any, under: FieldPath) -> Columns:
     columns: Columns = {}
     for name, value in _items(fields, under):
         if isinstance(value, torch.Tensor):
-            if shortcuts.is_jagged(value) or value.is_nested:
+            if private.is_jagged(value) or value.is_nested:
                 raise InvalidInputError(
                     f"field {name!r} is a nested tensor, which is a batch; use kv_batch_put"
                 )
@@ -66,7 +66,7 @@ def _unwrapped(value: Any) -> Any:
     return value.tolist() if isinstance(value, NonTensorStack) else value.data
 
 
-def _items(fields: Any, under: Path) -> list[tuple[str, Any]]:
+def _items(fields: Any, under: FieldPath) -> list[tuple[str, Any]]:
     if len(under) >= MAX_NESTING:
         raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
     if type(fields) is not dict:
@@ -85,7 +85,7 @@ def _stacked(rows: list[Any]) -> Any:
     return LazyStackedTensorDict(*rows) if nested else rows
 
 
-def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
+def batch_columns(fields: Any, count: int, under: FieldPath = ()) -> Columns:
     """From `kv_batch_put`'s fields: a TensorDict, or a dict of columns, of `count` rows."""
     if not under and is_tensor_collection(fields) and fields.batch_size[:1] not in ((count,), ()):
         raise InvalidInputError(
@@ -95,16 +95,16 @@ def batch_columns(fields: Any, count: int, under: Path = ()) -> Columns:
     return {name: _column(value, count, (*under, name)) for name, value in _items(fields, under)}
 
 
-def _column(value: Any, count: int, path: Path) -> Any:
+def _column(value: Any, count: int, path: FieldPath) -> Any:
     if type(value) is torch.Tensor and not value.is_nested and value.shape[:1] == (count,):
         return value
     if isinstance(value, NonTensorData) and _is_wrapped_column(value.data, count):
         value = value.data
     if isinstance(value, np.ndarray) and value.ndim:
-        tensor = tensors.from_numpy(value)
+        tensor = convert.from_numpy(value)
         plain = value.ndim == 1 and value.dtype.kind in "OUST"
         value = tensor if tensor is not None else value.tolist() if plain else list(value)
-    if shortcuts.is_jagged(value):
+    if private.is_jagged(value):
         length = value.offsets().shape[0] - 1
     elif isinstance(value, torch.Tensor):
         value = list(value.unbind()) if value.is_nested else value
@@ -159,9 +159,9 @@ def _converter(may_pickle: bool) -> Callable[[Any], Any]:
         if type(value) is LinkedList:  # What indexing a TensorDict gives for a column of objects.
             return list(value)
         if may_pickle and isinstance(value, torch.Tensor):
-            if value.is_nested or tensors.is_packed(value):
+            if value.is_nested or convert.is_packed(value):
                 return None
-        return tensors.raw(value)
+        return convert.raw(value)
 
     return converted
 
@@ -171,7 +171,7 @@ def object_encoder(pickling: Pickling) -> Encoder:
     return Encoder(pickling, _converter(pickling != "refused"))
 
 
-def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
+def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Block]:
     for name, column in columns.items():
         path = (*under, name)
         try:
@@ -185,7 +185,7 @@ def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
                 yield from _blocks(column, path, encoder)
             elif type(column) is list:
                 yield from value_blocks(path, map(_row, column), encoder)
-            elif shortcuts.is_jagged(column):
+            elif private.is_jagged(column):
                 yield from _jagged_blocks(path, column, encoder)
             else:
                 yield from _dense_blocks(path, column)
@@ -197,27 +197,27 @@ def _blocks(columns: Columns, under: Path, encoder: Encoder) -> Iterator[Block]:
 
 def _unpacked(column: Any) -> Any:
     """A sparse or quantized column as a list of its rows, which are pickled one by one."""
-    if type(column) is Single and tensors.is_packed(column.tensor):
+    if type(column) is Single and convert.is_packed(column.tensor):
         return [column.tensor]
-    if isinstance(column, torch.Tensor) and tensors.is_packed(column):
+    if isinstance(column, torch.Tensor) and convert.is_packed(column):
         return [row.clone() for row in column.unbind()]
     return column
 
 
 def _row(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_nested and not tensors.is_packed(value):
-        return tensors.raw(value)
+    if isinstance(value, torch.Tensor) and not value.is_nested and not convert.is_packed(value):
+        return convert.raw(value)
     return value
 
 
-def _dense_block(path: Path, tensor: torch.Tensor, rows: range, batch_dims: int) -> Block:
-    array = tensors.as_array(tensor)
+def _dense_block(path: FieldPath, tensor: torch.Tensor, rows: range, batch_dims: int) -> Block:
+    array = convert.as_array(tensor)
     shape = array.shape[batch_dims:]
-    field = (path, tensors.dtype_name(tensor.dtype), array.itemsize, len(shape))
-    return equal_block(field, rows, shape, tensors.as_bytes(array))
+    field = (path, convert.dtype_name(tensor.dtype), array.itemsize, len(shape))
+    return equal_block(field, rows, shape, convert.as_bytes(array))
 
 
-def _dense_blocks(path: Path, tensor: torch.Tensor) -> Iterator[Block]:
+def _dense_blocks(path: FieldPath, tensor: torch.Tensor) -> Iterator[Block]:
     count, size = tensor.shape[0], tensor.numel() * tensor.element_size()
     step = max(1, BLOCK_BYTES * count // max(1, size))
     for start in range(0, count, step):
@@ -225,8 +225,8 @@ def _dense_blocks(path: Path, tensor: torch.Tensor) -> Iterator[Block]:
         yield _dense_block(path, tensor if step >= count else tensor[start : rows.stop], rows, 1)
 
 
-def _jagged_blocks(path: Path, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
-    values, offsets, holes, ragged = shortcuts.jagged_parts(nested)
+def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
+    values, offsets, holes, ragged = private.jagged_parts(nested)
     lengths = holes or [end - start for start, end in pairwise(offsets)]
     ends = (
         [start + length for start, length in zip(offsets, holes, strict=False)]
@@ -240,16 +240,16 @@ def _jagged_blocks(path: Path, nested: torch.Tensor, encoder: Encoder) -> Iterat
             values.narrow(ragged, start, length)
             for start, length in zip(offsets, lengths, strict=False)
         )
-        yield from value_blocks(path, map(tensors.raw, rows), encoder, ragged)
+        yield from value_blocks(path, map(convert.raw, rows), encoder, ragged)
         return
     rest, itemsize = values.shape[1:], values.element_size()
     field, step = (
-        (path, tensors.dtype_name(values.dtype), itemsize, values.ndim),
+        (path, convert.dtype_name(values.dtype), itemsize, values.ndim),
         rest.numel() * itemsize,
     )
     sizes = [length * step for length in lengths]
     small = (offsets[-1] - offsets[0]) * step <= BLOCK_BYTES
     for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):
-        data = tensors.as_bytes(tensors.as_array(values[offsets[part.start] : offsets[part.stop]]))
+        data = convert.as_bytes(convert.as_array(values[offsets[part.start] : offsets[part.stop]]))
         dims = [lengths[part], *([length] * (part.stop - part.start) for length in rest)]
         yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, is_tensor_collection, is_tensorclass
 
-from tqlite.columns import tensors
-from tqlite.columns.encode import MAX_NESTING
 from tqlite.engine.buffer_files import BufferField
 from tqlite.engine.staging import MAX_FIELDS
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
+from tqlite.tensors import convert
+from tqlite.tensors.encode import MAX_NESTING
 from tqlite.values import lists
-from tqlite.values.names import Path, field_paths, shown
+from tqlite.values.names import FieldPath, field_paths, shown
 
 
 def dimensions(given: Any, what: str) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
     return sizes
 
 
-def leaves(tree: Any, under: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Any, under: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
     """The values of nested mappings or TensorDicts, by path."""
     if len(under) >= MAX_NESTING:
         raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
@@ -57,12 +57,12 @@ def is_tree(value: Any) -> bool:
     return isinstance(value, Mapping) or is_tensor_collection(value)
 
 
-def field(path: Path, shape: Sequence[int], dtype: Any) -> BufferField:
-    if not isinstance(dtype, torch.dtype) or tensors.dtype_name(dtype).startswith("q"):
+def field(path: FieldPath, shape: Sequence[int], dtype: Any) -> BufferField:
+    if not isinstance(dtype, torch.dtype) or convert.dtype_name(dtype).startswith("q"):
         raise InvalidTypeError(
             f"field {shown(path)!r} needs a torch dtype, such as torch.float32, not {brief(dtype)}"
         )
-    return BufferField(path, tensors.dtype_name(dtype), dtype.itemsize, tuple(shape))
+    return BufferField(path, convert.dtype_name(dtype), dtype.itemsize, tuple(shape))
 
 
 def parse(schema: Any) -> list[BufferField]:
@@ -83,7 +83,7 @@ def parse(schema: Any) -> list[BufferField]:
     return fields
 
 
-def check_names(paths: Sequence[Path]) -> None:
+def check_names(paths: Sequence[FieldPath]) -> None:
     if len(paths) > MAX_FIELDS:
         raise InvalidInputError(f"a buffer has at most {MAX_FIELDS} fields, not {len(paths)}")
     ordered = sorted(paths)
@@ -94,7 +94,7 @@ def check_names(paths: Sequence[Path]) -> None:
             )
 
 
-def as_tensor(path: Path, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+def as_tensor(path: FieldPath, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
     """A dense tensor of `dtype`, if that loses nothing. Python floats have no dtype to lose."""
     untyped = not isinstance(value, torch.Tensor | np.ndarray | np.generic)
     tensor = _dense(value)
@@ -127,7 +127,7 @@ def _dense(value: Any) -> torch.Tensor | None:
     if isinstance(value, np.ma.MaskedArray | NonTensorData | NonTensorStack):
         return None
     array = lists.exact_array(value)
-    return None if array is None else tensors.from_numpy(array)
+    return None if array is None else convert.from_numpy(array)
 
 
 def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> bool:

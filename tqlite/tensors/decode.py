@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tqlite.columns import shortcuts, tensors
 from tqlite.disk.memory import Data, Ints, uniform
 from tqlite.disk.segments import split
 from tqlite.errors import InvalidInputError, brief, listed
+from tqlite.tensors import convert, private
 from tqlite.values import images, numbers, objects, pickles
 from tqlite.values.layouts import OBJECT, Field
-from tqlite.values.names import Path, shown
+from tqlite.values.names import FieldPath, shown
 
 LAYOUTS = ("jagged", "dense", "padded")
 
@@ -43,20 +43,20 @@ def values(field: Field, shapes: Ints, data: Data, *, allow_pickle: bool) -> lis
 def opened(raw: Any, *, allow_pickle: bool) -> Any:
     """The real thing for an `objects.Raw` that stands inside an object."""
     if type(raw) is objects.RawTensor:
-        return tensors.from_bytes(raw.data, raw.dtype, raw.itemsize, raw.shape)
+        return convert.from_bytes(raw.data, raw.dtype, raw.itemsize, raw.shape)
     if type(raw) is objects.RawImage:
         return images.opened(raw)
     if type(raw) is objects.RawTorch:
-        return tensors.dtype_of(raw.value) if isinstance(raw.value, str) else torch.Size(raw.value)
+        return convert.dtype_of(raw.value) if isinstance(raw.value, str) else torch.Size(raw.value)
     return pickles.opened(raw, allowed=allow_pickle)
 
 
 def tensor_rows(field: Field, shapes: Ints, data: Data) -> list[torch.Tensor]:
-    return [tensors.from_array(row, field.dtype) for row in arrays(field, shapes, data)]
+    return [convert.from_array(row, field.dtype) for row in arrays(field, shapes, data)]
 
 
 def arrays(field: Field, shapes: Ints, data: Data) -> list[Any]:
-    flat, rows, at = data.view(tensors.dtype_named(field.dtype, field.itemsize)[1]), [], 0
+    flat, rows, at = data.view(convert.dtype_named(field.dtype, field.itemsize)[1]), [], 0
     for shape in shapes.tolist():
         size = math.prod(shape)
         rows.append(flat[at : at + size].reshape(shape))
@@ -65,7 +65,7 @@ def arrays(field: Field, shapes: Ints, data: Data) -> list[Any]:
 
 
 def dense(field: Field, shape: Sequence[int], data: Data) -> torch.Tensor:
-    return tensors.from_bytes(data, field.dtype, field.itemsize, shape)
+    return convert.from_bytes(data, field.dtype, field.itemsize, shape)
 
 
 def varying(shapes: Ints) -> list[int]:
@@ -75,20 +75,20 @@ def varying(shapes: Ints) -> list[int]:
     return [0] if shapes.shape[1] == 1 else np.flatnonzero((shapes != shapes[0]).any(0)).tolist()
 
 
-def padding(field: Field, path: Path, pad_value: PadValue) -> Any:
+def padding(field: Field, path: FieldPath, pad_value: PadValue) -> Any:
     """The pad value of a field, as an element of the array that carries it."""
     value = (
         pad_value.get(shown(path), pad_value.get(path[0], 0))
         if isinstance(pad_value, Mapping)
         else pad_value
     )
-    dtype = tensors.dtype_named(field.dtype, field.itemsize)[0]
+    dtype = convert.dtype_named(field.dtype, field.itemsize)[0]
     try:
         element = torch.tensor(value, dtype=dtype, device="cpu")
         if element.ndim == 0 and (
             dtype.is_floating_point or dtype.is_complex or element.item() == value
         ):
-            return tensors.as_array(element)
+            return convert.as_array(element)
     except (RuntimeError, TypeError, ValueError, OverflowError):
         pass
     raise InvalidInputError(
@@ -97,7 +97,7 @@ def padding(field: Field, path: Path, pad_value: PadValue) -> Any:
     )
 
 
-def unstackable(path: Path, layout: str, cause: str) -> InvalidInputError:
+def unstackable(path: FieldPath, layout: str, cause: str) -> InvalidInputError:
     return InvalidInputError(
         f"field {shown(path)!r} cannot have layout={layout!r}, because its rows differ in {cause}; "
         + ("use layout='jagged' or 'padded'" if cause == "shape" else "use layout='jagged'")
@@ -121,14 +121,14 @@ class Assembler:
             known = self._offsets[key] = torch.from_numpy(offsets), sum(each), min(each), max(each)
         shared, total, shortest, longest = known
         if dimension:
-            joined = tensors.from_array(
+            joined = convert.from_array(
                 np.concatenate(arrays(field, shapes, data), dimension), field.dtype
             )
         else:
             joined = dense(
                 field, (total, *shapes[0, 1:].tolist()) if field.rank > 1 else (total,), data
             )
-        return shortcuts.jagged(joined, shared, dimension, shortest, longest)
+        return private.jagged(joined, shared, dimension, shortest, longest)
 
 
 def strided(field: Field, shapes: Ints, data: Data) -> torch.Tensor:
@@ -144,4 +144,4 @@ def padded(field: Field, shapes: Ints, data: Data, fill: Any) -> torch.Tensor:
     else:
         for target, row in zip(out, arrays(field, shapes, data), strict=True):
             target[tuple(map(slice, row.shape))] = row
-    return tensors.from_array(out, field.dtype)
+    return convert.from_array(out, field.dtype)

@@ -11,7 +11,7 @@ from tqlite.catalog import queries
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.queries import Rows
-from tqlite.catalog.schema import CLEARED, LIVE
+from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk.segments import CHECKSUM_MASK, HEAD
 
 
@@ -38,7 +38,7 @@ def replace_all(
     """
     db = changes.db
     changes.ledger.drop_everything(db)
-    for table in (LIVE, CLEARED, "partitions", "tasks", "pending", "grants"):
+    for table in (LIVE, KEPT, "partitions", "tasks", "pending", "grants"):
         db.execute(f"DELETE FROM {table}")
     db.execute("DELETE FROM notes WHERE kind IN ('view', 'sampler')")
     changes.next_sample = max(changes.next_sample, shift + queries.state(source).next_sample)

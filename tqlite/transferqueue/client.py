@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from tqlite import kv, tagging
+from tqlite import kv
 from tqlite.asynchronous import twin
 from tqlite.catalog import queries, tasks
 from tqlite.catalog.changes import Changes
-from tqlite.columns import encode, parser
-from tqlite.current import current_store
 from tqlite.engine import waiting
 from tqlite.engine.handle import Handle
 from tqlite.engine.staging import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
-from tqlite.queues import dispatch, indexes, schemas, settings, status
-from tqlite.queues.batch_meta import BatchMeta
 from tqlite.store import Store
+from tqlite.tensors import encode, parser, tagging
+from tqlite.transferqueue import dispatch, field_schemas, indexes, settings, status
+from tqlite.transferqueue.batch_meta import BatchMeta
+from tqlite.transferqueue.current import current_store
 from tqlite.values import names
 
 
@@ -63,7 +63,7 @@ class TransferQueueClient:
             )
         task = names.check_name(task_name, "task_name")
         polling, sampler = settings.current(self._handle)
-        paths: list[names.Path] = [(name,) for name in fields]
+        paths: list[names.FieldPath] = [(name,) for name in fields]
         request = dispatch.Request(
             self._handle, partition, task, paths, int(batch_size), sampler, dict(config or {})
         )
@@ -122,7 +122,7 @@ class TransferQueueClient:
                 [],
                 ready=False,
             )
-            meta.field_schema = {name: schemas.entry() for name in fields}
+            meta.field_schema = {name: field_schemas.entry() for name in fields}
             return meta
         if mode != "force_fetch":
             raise InvalidInputError(
@@ -188,7 +188,7 @@ class TransferQueueClient:
         if data_parser is not None:
             columns = parser.parse(columns, metadata.size, data_parser)
         self._update(metadata, columns)
-        metadata.field_schema |= schemas.of_columns(columns, metadata.size)
+        metadata.field_schema |= field_schemas.of_columns(columns, metadata.size)
         metadata.production_status[:] = 1
         return metadata
 

@@ -1,1 +1,0 @@
-"""TransferQueue's client and task queues, as a layer above the store."""
