@@ -1,1 +1,1 @@
-"""The `tqlite` command. Nothing here loads torch, except writing a `.pt` file."""
+"""The `tqlite` command, a user of the library's public names. Only `.pt` files load torch."""

@@ -1,54 +1,52 @@
-"""Stored values for people to read, and as JSON."""
+"""Stored values for people to read."""
 
-import base64
 import collections
 import datetime
 import decimal
+import functools
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
 import numpy as np
 
-from tqlite.values.layouts import OBJECT
-from tqlite.values.names import FieldPath
-from tqlite.values.objects import Pickled, RawImage, RawTensor
-from tqlite.values.tags import Extended, Tag
+from tqlite import FieldType, Pickled, RawImage, Sample
 
-from . import arrays
 from .options import require
-from .terminal import to_json
+
+FieldPath = tuple[str, ...]
+Detokenize = Callable[[FieldPath, Any], str | None]
 
 _ITEMS, _CHARACTERS = 24, 2000
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _NOT_TOKENS = ("mask", "position", "type_id", "length", "index")
 
 
-def dotted(path: FieldPath) -> str:
-    return ".".join(path)
+def nested(flat: Mapping[FieldPath, Any]) -> dict[str, Any]:
+    """For JSON."""
+    tree: dict[str, Any] = {}
+    for path, value in flat.items():
+        functools.reduce(lambda node, name: node.setdefault(name, {}), path[:-1], tree)[
+            path[-1]
+        ] = value
+    return tree
 
 
-def type_text(dtype: str, shape: Any) -> str:
-    return (
-        OBJECT
-        if dtype == OBJECT
-        else arrays.element(dtype) + (f"{list(shape)}" if len(shape) else "")
-    )
+def title(sample: Sample) -> str:
+    return f"{sample.key} (cleared)" if sample.cleared else sample.key
+
+
+def type_text(stored: FieldType) -> str:
+    return f"{stored.dtype}{list(stored.shape)}" if stored.shape else stored.dtype
 
 
 def tag_text(tag: dict[str, Any]) -> str:
     return " ".join(
         f"{name}={value if type(value) is str else summary(value)}" for name, value in tag.items()
     )
-
-
-def placeholder(value: Pickled | RawImage) -> str:
-    if isinstance(value, Pickled):
-        return f"<pickled {value.type_name}, {len(value.data)} bytes>"
-    return f"<image {value.mode} {value.size[0]}x{value.size[1]}>"
 
 
 def shortened(text: str, limit: int = _CHARACTERS) -> str:
@@ -59,72 +57,38 @@ def shortened(text: str, limit: int = _CHARACTERS) -> str:
 
 def summary(value: Any, depth: int = 0) -> str:
     """One line, with the middle of anything long left out."""
-    if isinstance(value, Pickled | RawImage):
-        return placeholder(value)
-    if isinstance(value, RawTensor | np.ndarray):
-        array = arrays.to_array(value) if isinstance(value, RawTensor) else value
-        flat = array.ravel()
-        shown = (
-            flat
-            if flat.size <= _ITEMS
-            else np.concatenate([flat[: _ITEMS // 2], flat[-_ITEMS // 4 :]])
-        )
-        items = [summary(item, depth + 1) for item in shown.tolist()]
-        if flat.size > _ITEMS:
-            items.insert(_ITEMS // 2, "…")
-        elif array.ndim > 1 and array.size:
-            return summary(array.tolist(), depth)
-        return f"[{', '.join(items)}]" if array.ndim else items[0]
-    if isinstance(value, (Mapping, *_COLLECTIONS)):
-        if depth > 4:
-            return "…"
-        first = itertools.islice(value, _ITEMS)
-        items = [
-            summary(item, depth + 1)
-            + (f": {summary(value[item], depth + 1)}" if isinstance(value, Mapping) else "")
-            for item in first
-        ]
-        items += [f"… {len(value) - _ITEMS:,} more"] if len(value) > _ITEMS else []
-        brackets = "{}" if isinstance(value, Mapping | set | frozenset) else "[]"
-        brackets = "()" if isinstance(value, tuple) else brackets
-        return brackets[0] + ", ".join(items) + brackets[1]
-    if isinstance(value, datetime.date | datetime.time | uuid.UUID | decimal.Decimal | os.PathLike):
-        return str(value)
     if isinstance(value, float):
         return f"{value:.6g}"
-    return shortened(
-        hex(value) if isinstance(value, int) and abs(value) >> 1024 else repr(value),
-        _CHARACTERS // 4,
-    )
-
-
-def plain_tag(tag: Tag) -> Tag:
-    return plain(tag) if type(tag) is Extended else tag
-
-
-def plain(value: Any) -> Any:
-    """The value as JSON holds it. Numbers are exact."""
-    if isinstance(value, RawTensor):
-        return arrays.real_array(value).tolist()
     if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {
-            name if isinstance(name, str) else to_json(plain(name)): plain(item)
-            for name, item in value.items()
-        }
-    if isinstance(value, _COLLECTIONS):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes | bytearray):
-        return base64.b64encode(value).decode()
-    if isinstance(value, Pickled | RawImage):
-        return placeholder(value)
-    if isinstance(value, int) and abs(value) >> 1024:
-        return hex(value)
-    return value if isinstance(value, str | int | float | None) else str(value)
+        return _array_summary(np.asarray(value), depth)
+    if isinstance(value, (Mapping, *_COLLECTIONS)):
+        return "…" if depth > 4 else _collection_summary(value, depth)
+    if isinstance(value, datetime.date | datetime.time | uuid.UUID | decimal.Decimal | os.PathLike):
+        return str(value)
+    is_huge = isinstance(value, int) and abs(value) >> 1024  # Python refuses to print its digits.
+    return shortened(hex(value) if is_huge else repr(value), _CHARACTERS // 4)
 
 
-Detokenize = Callable[[FieldPath, Any], str | None]
+def _array_summary(array: Any, depth: int) -> str:
+    if array.size <= _ITEMS:
+        return summary(array.tolist() if array.size else [], depth)
+    flat = array.ravel()
+    first = [summary(item, depth + 1) for item in flat[: _ITEMS // 2].tolist()]
+    last = [summary(item, depth + 1) for item in flat[-_ITEMS // 4 :].tolist()]
+    return f"[{', '.join([*first, '…', *last])}]"
+
+
+def _collection_summary(value: Any, depth: int) -> str:
+    items = []
+    for item in itertools.islice(value, _ITEMS):
+        entry = f": {summary(value[item], depth + 1)}" if isinstance(value, Mapping) else ""
+        items.append(summary(item, depth + 1) + entry)
+    if len(value) > _ITEMS:
+        items.append(f"… {len(value) - _ITEMS:,} more")
+    text = ", ".join(items)
+    if isinstance(value, Mapping | set | frozenset):
+        return f"{{{text}}}"
+    return f"({text})" if isinstance(value, tuple) else f"[{text}]"
 
 
 def detokenizer(name: str | None) -> Detokenize:
@@ -140,26 +104,11 @@ def detokenizer(name: str | None) -> Detokenize:
         raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
 
     def text(path: FieldPath, value: Any) -> str | None:
-        whole_numbers = type(value) is list and all(
-            type(item) is int and abs(item) < 1 << 62 for item in value
-        )
-        ids = (
-            arrays.to_array(value)
-            if isinstance(value, RawTensor)
-            else np.array(value)
-            if whole_numbers
-            else None
-        )
-        if (
-            ids is None
-            or ids.ndim != 1
-            or ids.dtype.kind not in "iu"
-            or any(word in path[-1] for word in _NOT_TOKENS)
-        ):
+        ids = value.tolist() if isinstance(value, np.ndarray) else value
+        are_ids = type(ids) is list and ids and set(map(type, ids)) == {int}
+        if not are_ids or any(word in path[-1] for word in _NOT_TOKENS):
             return None
-        runs = itertools.groupby(
-            ids.tolist(), lambda id: 0 <= id < known
-        )  # Labels are padded with -100.
+        runs = itertools.groupby(ids, lambda id: 0 <= id < known)  # Labels are padded with -100.
         return "".join(
             tokenizer.decode(list(run), False) if valid else f"<{len(list(run))} not tokens>"
             for valid, run in runs
@@ -169,14 +118,15 @@ def detokenizer(name: str | None) -> Detokenize:
 
 
 def readable(
-    path: FieldPath, value: Any, detokenize: Detokenize, *, full: bool = False
-) -> tuple[str, str]:
-    """A field's type and its value, which may have several lines."""
-    kind = (
-        type_text(value.dtype, value.shape)
-        if isinstance(value, RawTensor)
-        else type(value).__name__
-    )
-    text = value if isinstance(value, str) else detokenize(path, value)
-    kind = OBJECT if isinstance(value, Pickled | RawImage) else kind
-    return kind, summary(value) if text is None else text if full else shortened(text)
+    sample: Sample, detokenize: Detokenize, *, full: bool = False
+) -> Iterator[tuple[str, str, str]]:
+    """Each field's name, its type, and its value, which may have several lines."""
+    for path, value in sample.leaves.items():
+        stored = sample.types[path]
+        is_plain_object = stored.shape is None and not isinstance(value, Pickled | RawImage)
+        kind = type(value).__name__ if is_plain_object else type_text(stored)
+        text = value if isinstance(value, str) else detokenize(path, value)
+        if text is None:
+            yield ".".join(path), kind, summary(value)
+        else:
+            yield ".".join(path), kind, text if full else shortened(text)

@@ -8,9 +8,21 @@ from typing import Any
 import click
 
 import tqlite
-from tqlite.errors import TqliteError
 
-from .commands import clear, get, info, ls, run, stats, transfer, upkeep
+from .commands import (
+    clear,
+    compact,
+    export,
+    get,
+    import_,
+    info,
+    ls,
+    report,
+    run,
+    stats,
+    takeover,
+    verify,
+)
 from .terminal import safe
 
 
@@ -24,7 +36,9 @@ class _Group(click.Group):
         except BrokenPipeError:  # The reader has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
-        except (TqliteError, OSError) as error:
+        except tqlite.UsageError as error:
+            raise click.UsageError(safe(str(error))) from None
+        except (tqlite.TqliteError, OSError, ImportError) as error:
             raise click.ClickException(safe(str(error))) from None
 
 
@@ -42,8 +56,18 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
 
 
-for command in (
-    *(ls.ls, get.get, clear.clear, info.info, stats.stats, stats.report),
-    *(upkeep.verify, upkeep.compact, upkeep.takeover, transfer.export, transfer.import_, run.run),
+for module in (
+    ls,
+    get,
+    clear,
+    info,
+    stats,
+    report,
+    export,
+    import_,
+    verify,
+    compact,
+    takeover,
+    run,
 ):
-    main.add_command(command)
+    main.add_command(module.command)

@@ -1,43 +1,22 @@
-"""The arguments and options that commands share, and opening what they name."""
+"""The arguments and options that commands share."""
 
-import contextlib
 import importlib
-import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import click
 
-from tqlite.disk import files
-from tqlite.engine.handle import Handle, Options
-from tqlite.errors import AlreadyExistsError, InvalidInputError
-from tqlite.values.names import check_name
-from tqlite.values.where import compile_where
 
+def name(text: str) -> str:
+    """A click type. Bytes that are not UTF-8 raise a `ValueError`, which makes a usage error."""
+    return text.encode().decode()
 
-class _Name(click.ParamType):  # type: ignore[type-arg]
-    name = "name"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return (
-                compile_where(value)
-                if param and param.name == "where"
-                else check_name(value, "name")
-            )
-        except InvalidInputError as error:
-            self.fail(str(error), param, ctx)
-
-
-NAME = _Name()
 
 store = click.argument("store", type=click.Path())
-partition = click.argument("partition", type=NAME)
-some_partition = click.argument("partition", type=NAME, required=False)
+partition = click.argument("partition", type=name)
+some_partition = click.argument("partition", type=name, required=False)
 where = click.option(
     "--where",
-    type=NAME,
     metavar="EXPR",
     help='Only samples whose tags match, as in "step == 140 and score < 0.5".',
 )
@@ -52,13 +31,22 @@ sort = click.option(
     help="Order by a tag, a field or `key`; descending with a leading minus.",
 )
 fields = click.option(
-    "--field", "fields", type=NAME, multiple=True, help="Only this field. Repeat it for more."
+    "--field", "fields", type=name, multiple=True, help="Only this field. Repeat it for more."
 )
 tokenizer = click.option(
     "--tokenizer",
     metavar="NAME",
     help="Show token ids as text: a Hugging Face model's name, or a folder with a tokenizer.json.",
 )
+by = click.option(
+    "--by", type=name, metavar="TAG", help="Group the samples by a tag, such as the step."
+)
+format = click.option(
+    "--format",
+    type=click.Choice(["jsonl", "parquet", "store"]),
+    help="Default: by the name's ending; a store if it has none.",
+)
+yes = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
 
 
@@ -71,39 +59,10 @@ def byte_count(_: click.Context, __: click.Parameter, text: str | None) -> int |
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
-def reading(path: str) -> contextlib.closing[Handle]:
-    return contextlib.closing(Handle(path, Options(readonly=True)))
-
-
-def writing(path: str, *, create: bool = False) -> contextlib.closing[Handle]:
-    return contextlib.closing(Handle(path, Options(), create=create))
-
-
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
         raise click.ClickException(
             f"this needs {module}; install tqlite with its extra [{extra}]"
         ) from None
-
-
-@contextlib.contextmanager
-def new_file(path: str, *, replace: bool) -> Iterator[str]:
-    """A draft to write, which gets the name `path` only once it is whole."""
-    if os.path.lexists(path) and not replace:
-        raise AlreadyExistsError(
-            f"{path!r} exists; choose another name, or pass --force to replace it"
-        )
-    path = os.path.realpath(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise AlreadyExistsError(f"{path!r} is not a regular file, so it is not replaced")
-    if not os.path.isdir(os.path.dirname(path)):
-        raise FileNotFoundError(f"there is no directory {os.path.dirname(path)!r} to write to")
-    draft = os.path.join(os.path.dirname(path), f".tqlite-{os.urandom(4).hex()}.tmp")
-    try:
-        yield draft
-        files.sync_path(draft)
-        files.rename(draft, path)
-    finally:
-        files.remove(draft)

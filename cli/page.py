@@ -1,20 +1,19 @@
-"""The HTML page of `tqlite report`. Stored text is escaped, and the page may load and run
-nothing."""
+"""The HTML page of `tqlite report`. Stored text is escaped, and the page loads and runs nothing."""
 
 import base64
 import html
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
+from tqlite import Figures, GroupStats, Sample
+
 from . import display, figures, terminal
-from .figures import Group, Numbers
-from .samples import Sample
 
 _COLOUR = "#2b6cb0"
 _MOST_PLOTS = 60
@@ -42,10 +41,9 @@ dd { margin: 0 0 .3rem; white-space: pre-wrap; font: 13px ui-monospace, monospac
 
 @dataclass
 class Section:
-    partition: str
-    whole: Group
+    whole: GroupStats
     by: str | None
-    groups: list[Group]
+    groups: list[GroupStats]
     score: str | None
     extremes: dict[str, list[Sample]] = field(default_factory=dict)
 
@@ -67,26 +65,14 @@ def render(store: str, sections: Sequence[Section], detokenize: display.Detokeni
 
 
 def _section(section: Section, detokenize: display.Detokenize) -> Iterator[str]:
-    described = [
-        (name if kind == "field" else f"{name} (tag)", own)
-        for (kind, name), own in sorted(section.whole.figures.items())
-    ]
-    yield (
-        f"<h2>{_text(section.partition)} "
-        f"<small>{terminal.counted(section.whole.samples, 'sample')}</small></h2>"
-    )
-    yield (
-        "<table><tr>"
-        + "".join(f"<th>{heading.lower()}</th>" for heading in ("NAME", *figures.HEADINGS))
-        + "</tr>"
-    )
-    for name, own in described:
-        odd = ' class="odd"' if own.values.nan or own.values.inf else ""
-        yield (
-            f"<tr{odd}>"
-            + "".join(f"<td>{_text(cell)}</td>" for cell in (name, *figures.cells(own)))
-            + "</tr>"
-        )
+    described = figures.named(section.whole)
+    count = terminal.counted(section.whole["samples"], "sample")
+    yield f"<h2>{_text(section.whole['partition'])} <small>{count}</small></h2>"
+    headings = "".join(f"<th>{heading.lower()}</th>" for heading in ("NAME", *figures.HEADINGS))
+    yield f"<table><tr>{headings}</tr>"
+    for name, each in described:
+        cells = "".join(f"<td>{_text(cell)}</td>" for cell in (name, *figures.cells(each)))
+        yield f'<tr class="odd">{cells}</tr>' if figures.not_finite(each) else f"<tr>{cells}</tr>"
     yield "</table>"
     if section.by is not None:
         yield f'<h3>By {_text(section.by)}</h3><div class="grid">'
@@ -94,28 +80,24 @@ def _section(section: Section, detokenize: display.Detokenize) -> Iterator[str]:
             yield _figure(name, _trend(section.groups, values))
         yield "</div>"
     yield '<h3>Distributions</h3><div class="grid">'
-    for name, own in described[:_MOST_PLOTS]:
-        if own.categories and len(own.categories) < own.count:
-            yield _figure(name, _bars(own.common()))
-        for title, numbers in ((name, own.values), (f"length of {name}", own.lengths)):
-            if numbers.max > numbers.min:
+    for name, each in described[:_MOST_PLOTS]:
+        if figures.repeats_texts(each):
+            yield _figure(name, _bars(each["common"].items()))
+        for title, numbers in ((name, each), (f"length of {name}", each.get("lengths", {}))):
+            if numbers.get("max", 0) > numbers.get("min", 0):
                 yield _figure(title, _histogram(numbers))
     yield '</div><div class="pair">'
-    for title, found in section.extremes.items():
+    for title, samples in section.extremes.items():
         yield f"<div><h3>{title} by {_text(section.score or '')}</h3>"
-        yield from (_card(sample, detokenize) for sample in found)
+        yield from (_card(sample, detokenize) for sample in samples)
         yield "</div>"
     yield "</div>"
 
 
 def _card(sample: Sample, detokenize: display.Detokenize) -> str:
     entries = ""
-    for path, value in sample.fields.items():
-        kind, text = display.readable(path, value, detokenize)
-        entries += (
-            f"<dt>{_text(display.dotted(path))} "
-            f"<small>{_text(kind)}</small></dt><dd>{_text(text)}</dd>"
-        )
+    for name, kind, text in display.readable(sample, detokenize):
+        entries += f"<dt>{_text(name)} <small>{_text(kind)}</small></dt><dd>{_text(text)}</dd>"
     tag = _text(display.shortened(display.tag_text(sample.tag)))
     return (
         f"<article><header><b>{_text(sample.key)}</b> "
@@ -129,47 +111,29 @@ def _axes() -> Any:
     return axes
 
 
-def _histogram(numbers: Numbers) -> Any:
-    axes, bins = _axes(), numbers.histogram()
+def _histogram(numbers: Figures) -> Any:
+    axes, bins = _axes(), numbers["histogram"]
     edges = [bins["start"] + at * bins["width"] for at in range(len(bins["counts"]) + 1)]
     axes.stairs(bins["counts"], edges, fill=True, color=_COLOUR)
     return axes
 
 
-def _bars(counts: dict[str, int]) -> Any:
-    axes = _axes()
-    axes.barh(
-        range(len(counts)),
-        list(counts.values()),
-        color=_COLOUR,
-        tick_label=[terminal.cut(terminal.safe(text), 18) for text in counts],
-    )
+def _bars(bars: Iterable[tuple[str, float]]) -> Any:
+    axes, (labels, lengths) = _axes(), zip(*bars, strict=True)
+    short = [terminal.cut(terminal.safe(label), 18) for label in labels]
+    axes.barh(range(len(labels)), lengths, color=_COLOUR, tick_label=short)
     axes.invert_yaxis()
     return axes
 
 
-def _trend(groups: Sequence[Group], values: Sequence[float | None]) -> Any:
+def _trend(groups: Sequence[GroupStats], values: Sequence[float | None]) -> Any:
+    pairs = zip(groups, values, strict=True)
+    points = [(group, y) for group, y in pairs if y is not None and group["group"] is not None]
+    places = [group["group"] for group, _ in points]
+    if not set(map(type, places)) <= {int, float}:
+        return _bars((figures.label(group), y) for group, y in points[:12])
     axes = _axes()
-    points = [
-        (group, value)
-        for group, value in zip(groups, values, strict=True)
-        if value is not None and group.value is not None
-    ]
-    if all(type(group.value) in (int, float) for group, _ in points):
-        axes.plot(
-            [group.value for group, _ in points],
-            [value for _, value in points],
-            color=_COLOUR,
-            marker="." if len(points) < 60 else "",
-        )
-    else:
-        labels = [terminal.cut(terminal.safe(figures.label(group)), 18) for group, _ in points[:12]]
-        axes.barh(
-            range(len(labels)),
-            [value for _, value in points[:12]],
-            color=_COLOUR,
-            tick_label=labels,
-        )
+    axes.plot(places, [y for _, y in points], color=_COLOUR, marker="." if len(points) < 60 else "")
     return axes
 
 

@@ -41,19 +41,14 @@ def tell(message: str) -> None:
 
 def width() -> int | None:
     """The columns to fit, or None in a pipe, where nothing should be cut."""
-    return (
-        shutil.get_terminal_size().columns
-        if sys.stdout.isatty() or "COLUMNS" in os.environ
-        else None
-    )
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
+    return shutil.get_terminal_size().columns if has_width else None
 
 
 def columns(text: str) -> int:
-    return (
-        len(text)
-        if text.isascii()
-        else sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
-    )
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
 def cut(text: str, limit: int) -> str:
@@ -85,13 +80,10 @@ class Table:
             self._widths = [min(each, 60) for each in self._widths]
             return
         room = self._limit - 2 * (len(self._widths) - 1)
-        self._widths = [min(each, self._limit) for each in self._widths]
-        while sum(self._widths) > max(
-            room, len(self._widths)
-        ):  # The first column, which names the row, gives way last.
-            self._widths[
-                max(range(len(self._widths)), key=lambda at: self._widths[at] / (1 if at else 2))
-            ] -= 1
+        widths = self._widths = [min(each, self._limit) for each in self._widths]
+        while sum(widths) > max(room, len(widths)):
+            claims = [widths[0] / 2, *widths[1:]]  # The column that names the row gives way last.
+            widths[claims.index(max(claims))] -= 1
 
     def _line(self, row: Sequence[str]) -> str:
         if self._limit is not None and columns(row[0]) > self._widths[0] and len(row) > 1:

@@ -14,7 +14,7 @@ import torch
 from support import FORK, Child, column, in_child, rows
 
 import tqlite
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.disk import files
 
 
@@ -152,7 +152,7 @@ def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypat
 def test_async_calls_leave_the_loop_running_while_the_store_is_busy(store):
     async def main():
         await store.async_kv_put("a", "p", {"x": 1})
-        with store._handle.core.catalog.lock:
+        with store._handle.engine.catalog.lock:
             calls = [
                 store.async_kv_put("b", "p", {"x": 2}),
                 store.async_kv_batch_get("a", "p"),
@@ -221,4 +221,4 @@ def test_puts_in_one_commit_may_build_on_each_other(store):
     assert [meta.fields for meta in asyncio.run(main())] == [
         sorted(names[:n]) for n in (1, 2, 3, 4)
     ]
-    assert len(store._handle.read(queries.usage)) == 1
+    assert len(store._handle.read(reads.usage)) == 1

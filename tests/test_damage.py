@@ -14,7 +14,7 @@ from support import cli, column, contents, in_child, memory, same, segments
 from test_values import OBJECTS
 
 import tqlite
-from tqlite.tensors import convert, decode
+from tqlite.tensors import assemble, encode
 from tqlite.values import objects, where
 
 
@@ -188,7 +188,7 @@ def mutated(data, rng, alphabet=range(256)):
 def test_the_object_decoder_refuses_malformed_bytes(full):
     from PIL import Image
 
-    encoder = objects.Encoder(other=convert.raw)
+    encoder = objects.Encoder(other=encode.raw_tensor)
     seeds = [encoder.encode(value) for value in [*OBJECTS, Image.new("P", (3, 2))]]
 
     def fuzz():
@@ -197,7 +197,7 @@ def test_the_object_decoder_refuses_malformed_bytes(full):
             data = mutated(rng.choice(seeds), rng, rng.choice([range(256), b'0123456789-,[]{}".e']))
             try:
                 objects.decode(
-                    [memoryview(data)], lambda raw: decode.opened(raw, allow_pickle=False)
+                    [memoryview(data)], lambda raw: assemble.opened(raw, allow_pickle=False)
                 )
             except tqlite.DamagedError:
                 refused += 1

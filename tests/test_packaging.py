@@ -9,8 +9,9 @@ from support import ROOT, run
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
-    *("errors", "crashpoints", "disk", "values", "catalog", "engine", "tensors", "meta", "kv"),
-    *("asynchronous", "data", "buffers", "store", "transferqueue", "alias"),
+    *("errors", "crashpoints", "values", "disk", "catalog", "engine", "tensors", "formats"),
+    *("meta", "listing", "scan", "stats", "asynchronous", "data", "buffers", "store"),
+    *("transferqueue", "alias"),
 ]
 
 

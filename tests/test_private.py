@@ -35,7 +35,7 @@ def test_jagged(dimension):
     ):
         assert same(rows(made), rows(public))
         assert same(made.to_padded_tensor(0), public.to_padded_tensor(0))
-    assert private.jagged_parts(public)[1:] == ([0, 1, 5], None, dimension)
+    assert private.jagged_parts(public)[1:] == ([0, 1], [1, 4], dimension)
     assert same(
         [rows(part)[0] for part in private.jagged_cut(public, [slice(0, 1), slice(1, 2)])],
         rows(public),

@@ -11,8 +11,8 @@ import torch
 from support import FORK, Child, column, descriptors, disk_use, in_child, memory, same, segments
 
 import tqlite
-from tqlite.disk import appender, segments as segment_module
-from tqlite.engine import upkeep
+from tqlite.disk import reader
+from tqlite.engine import engine, upkeep
 
 KEYS = list(map(str, range(64)))
 
@@ -93,8 +93,8 @@ def test_short_lived_writers_do_not_pile_up_segments(path):
 
 @pytest.mark.parametrize("verify", [False, True])
 def test_descriptors_and_mappings_are_bounded(path, monkeypatch, verify):
-    monkeypatch.setattr(appender, "segment_limit", lambda _: 1)
-    monkeypatch.setattr(segment_module, "_MAX_MAPPINGS", 10)
+    monkeypatch.setattr(engine, "segment_limit", lambda _: 1)
+    monkeypatch.setattr(reader, "_MAX_MAPPINGS", 10)
     with tqlite.open(path, verify=verify) as store:
         before = descriptors()
         fill(store)

@@ -1,10 +1,12 @@
 """The names that `__init__.py` imports lazily, for type checkers."""
 
+from tqlite.alias.launching import program_environment as program_environment
 from tqlite.buffers.buffer import Buffer as Buffer
 from tqlite.data.dataset import Dataset as Dataset
 from tqlite.data.loader import Loader as Loader
 from tqlite.data.selection import Snapshot as Snapshot
 from tqlite.data.stats import LoaderStats as LoaderStats
+from tqlite.engine.info import PartitionInfo as PartitionInfo, StoreInfo as StoreInfo
 from tqlite.engine.verification import Problem as Problem
 from tqlite.errors import (
     AlreadyExistsError as AlreadyExistsError,
@@ -22,11 +24,14 @@ from tqlite.errors import (
     SnapshotError as SnapshotError,
     StoreNotFoundError as StoreNotFoundError,
     TqliteError as TqliteError,
+    UsageError as UsageError,
     WaitTimeoutError as WaitTimeoutError,
     WriterConflictError as WriterConflictError,
 )
 from tqlite.meta import KVBatchMeta as KVBatchMeta
-from tqlite.store import Store as Store, open as open
+from tqlite.scan import Scan as Scan
+from tqlite.stats import Figures as Figures, GroupStats as GroupStats
+from tqlite.store import Store as Store, creating as creating, open as open
 from tqlite.transferqueue.batch_meta import BatchMeta as BatchMeta
 from tqlite.transferqueue.client import (
     TransferQueueClient as TransferQueueClient,
@@ -65,5 +70,8 @@ from tqlite.transferqueue.streaming import (
     StreamingDataLoader as StreamingDataLoader,
     StreamingDataset as StreamingDataset,
 )
+from tqlite.values.images import RawImage as RawImage
+from tqlite.values.pickles import Pickled as Pickled
+from tqlite.values.sample import FieldType as FieldType, Sample as Sample
 
 __version__: str

@@ -7,28 +7,20 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from tqlite.catalog.changes import Stored
-from tqlite.engine.handle import Handle
-from tqlite.engine.staging import Put
+from tqlite.engine.engine import Handle
+from tqlite.engine.put import Put
+from tqlite.values.batch import Batch
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _PUTS_A_COMMIT = 512
 
-_Waiting = list[tuple[Handle, Callable[[], Put], "asyncio.Future[Stored]"]]
+_Waiting = list[tuple[Handle, Callable[[], Put], "asyncio.Future[Batch]"]]
 _waiting: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting]" = (
     weakref.WeakKeyDictionary()
 )
 _running: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
-
-
-def named_as_twin(function: Callable[..., Any], twin: T) -> T:
-    functools.update_wrapper(twin, function)  # type: ignore[arg-type]
-    owner, dot, name = function.__qualname__.rpartition(".")
-    twin.__name__, twin.__qualname__ = f"async_{name}", f"{owner}{dot}async_{name}"  # type: ignore[attr-defined]
-    twin.__doc__ = f"As `{name}`, without blocking the event loop."
-    return twin
 
 
 def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
@@ -57,10 +49,14 @@ def twin(function: Callable[P, T], *, puts: bool = False) -> Callable[P, Corouti
         work = after_callers_streams(function) if puts else function
         return await asyncio.to_thread(work, *args, **kwargs)
 
-    return named_as_twin(function, call)
+    functools.update_wrapper(call, function)
+    owner, dot, name = function.__qualname__.rpartition(".")
+    call.__name__, call.__qualname__ = f"async_{name}", f"{owner}{dot}async_{name}"
+    call.__doc__ = f"As `{name}`, without blocking the event loop."
+    return call
 
 
-async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Stored:
+async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Batch:
     """Small puts that wait at the same time go to one thread, one sync and one commit."""
     prepare = after_callers_streams(prepare)
     if not small:
@@ -71,29 +67,37 @@ async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Sto
         task = loop.create_task(_drain(loop))
         _running.add(task)
         task.add_done_callback(_running.discard)
-    done: asyncio.Future[Stored] = loop.create_future()
+    done: asyncio.Future[Batch] = loop.create_future()
     _waiting[loop].append((handle, prepare, done))
     return await done
 
 
+def _put_many(handle: Handle, prepares: list[Callable[[], Put]]) -> list[Batch | BaseException]:
+    prepared: list[Put | Exception] = []
+    for prepare in prepares:
+        try:
+            prepared.append(prepare())
+        except Exception as error:  # Handed to the caller that it belongs to.
+            prepared.append(error)
+    outcomes = iter(handle.put_many([put for put in prepared if isinstance(put, Put)]))
+    return [next(outcomes) if isinstance(put, Put) else put for put in prepared]
+
+
 async def _drain(loop: asyncio.AbstractEventLoop) -> None:
-    waiting, batch = _waiting[loop], _Waiting()
+    waiting, group = _waiting[loop], _Waiting()
     try:
         while waiting:
-            handle = waiting[0][0]
-            count = next(
-                (at for at, entry in enumerate(waiting[:_PUTS_A_COMMIT]) if entry[0] is not handle),
-                _PUTS_A_COMMIT,
-            )
-            batch = [entry for entry in waiting[:count] if not entry[2].done()]
+            handle, count = waiting[0][0], 1
+            while count < min(len(waiting), _PUTS_A_COMMIT) and waiting[count][0] is handle:
+                count += 1
+            group = [entry for entry in waiting[:count] if not entry[2].done()]
             del waiting[:count]
+            prepares = [prepare for _, prepare, _ in group]
             try:
-                outcomes = await loop.run_in_executor(
-                    None, handle.put_many, [entry[1] for entry in batch]
-                )
+                outcomes = await loop.run_in_executor(None, _put_many, handle, prepares)
             except Exception as error:  # Such as a closed store: it is every caller's error.
-                outcomes = [error] * len(batch)
-            for (_, _, done), outcome in zip(batch, outcomes, strict=True):
+                outcomes = [error] * len(group)
+            for (_, _, done), outcome in zip(group, outcomes, strict=True):
                 if done.done():
                     continue
                 if isinstance(outcome, BaseException):
@@ -101,5 +105,5 @@ async def _drain(loop: asyncio.AbstractEventLoop) -> None:
                 else:
                     done.set_result(outcome)
     finally:
-        for _, _, done in [*batch, *_waiting.pop(loop)]:
+        for _, _, done in [*group, *_waiting.pop(loop)]:
             done.cancel()

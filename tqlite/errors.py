@@ -16,6 +16,10 @@ class InvalidTypeError(InvalidInputError, TypeError):
     """An argument has the wrong type. Nothing was changed."""
 
 
+class UsageError(InvalidInputError):
+    """A call is wrong whatever the store holds, as with a filter that cannot be read."""
+
+
 class PickleNotAllowedError(InvalidTypeError):
     """A value needs pickle, which the store's options do not allow."""
 

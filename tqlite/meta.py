@@ -5,7 +5,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tqlite.engine.engine import Options
 from tqlite.errors import InvalidInputError, NotFoundAtRuntimeError, listed
+from tqlite.tensors import tagging
+from tqlite.values.batch import Batch
 from tqlite.values.names import check_distinct
 
 
@@ -33,19 +36,9 @@ class KVBatchMeta:
         self.tags = copied_tags(self.tags)
         self.extra_info = copy.deepcopy(self.extra_info)
 
-    @classmethod
-    def of_put(
-        cls, keys: list[str], tags: list[dict[str, Any]], partition: str, fields: list[str]
-    ) -> "KVBatchMeta":
-        """From lists that are checked already, and that nobody else holds."""
-        meta = object.__new__(cls)
-        vars(meta).update(
-            keys=keys, tags=tags, partition_id=partition, fields=fields, extra_info={}
-        )
-        return meta
-
     @property
     def size(self) -> int:
+        """How many samples it has."""
         return len(self.keys)
 
     def __len__(self) -> int:
@@ -97,6 +90,14 @@ class KVBatchMeta:
         tags = [tag for part in parts for tag in part.tags]
         extra_info = merged_info(part.extra_info or {} for part in parts)
         return cls(keys, tags, first.partition_id, first.fields, extra_info)
+
+
+def of_put(batch: Batch, options: Options) -> KVBatchMeta:
+    """Without checks or copies: the batch's lists are checked already, and nobody else's."""
+    meta = object.__new__(KVBatchMeta)
+    meta.keys, meta.tags = list(batch.keys), tagging.opened_where_possible(batch.tags, options)
+    meta.partition_id, meta.fields, meta.extra_info = batch.partition.name, batch.common_names(), {}
+    return meta
 
 
 def copied_tags(tags: Iterable[Any]) -> list[dict[str, Any]]:

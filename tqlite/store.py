@@ -4,21 +4,39 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-from tqlite import asynchronous, kv
-from tqlite.catalog import queries
-from tqlite.catalog.changes import Changes
-from tqlite.engine import checkpoints, info, maintenance, verification, waiting
-from tqlite.engine.handle import Compression, Handle, Options, compression_setting
-from tqlite.engine.staging import Put
-from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, listed
-from tqlite.meta import KVBatchMeta
-from tqlite.values import names
+from tqlite import asynchronous, listing, scan, stats
+from tqlite.catalog import reads
+from tqlite.engine import checkpoints, clearing, directory, info, verification, waiting
+from tqlite.engine.compaction import Progress
+from tqlite.engine.engine import Compression, Handle, Options, compression_setting
+from tqlite.engine.info import PartitionInfo, StoreInfo
+from tqlite.engine.put import Put
+from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, UsageError, listed
+from tqlite.formats import records, stores, transport
+from tqlite.formats.transport import Format
+from tqlite.meta import KVBatchMeta, of_put
+from tqlite.scan import Scan
+from tqlite.stats import GroupStats
+from tqlite.tensors import tagging
+from tqlite.values.dtypes import name_of
+from tqlite.values.names import (
+    check_choice,
+    check_count,
+    check_keys,
+    check_name,
+    check_names,
+    field_paths,
+    shown,
+)
+from tqlite.values.sample import Sample
 from tqlite.values.where import Where, compile_where
 
 if TYPE_CHECKING:
+    import torch
     from tensordict import TensorDict
 
     from tqlite.buffers.buffer import Buffer
@@ -29,8 +47,14 @@ log = logging.getLogger("tqlite")
 
 StorePath = str | os.PathLike[str]
 Keys = str | Iterable[str]
-FieldNames = str | Iterable[str | tuple[str, ...]]
-PadValue = float | Mapping[Any, float]
+FieldName = str | tuple[str, ...]
+FieldNames = str | Iterable[FieldName]
+# As `FieldNames`, or by the name to deliver: a stored field, or one with an index of its rows.
+DatasetFields = FieldNames | Mapping[str, FieldName | tuple[FieldName, object]]
+Layout = Literal["jagged", "dense", "padded"]
+Missing = Literal["error", "skip"]
+PadValue = float | Mapping[str, float] | Mapping[FieldName, float]
+Parser = Callable[[dict[str, Any]], Mapping[str, Any]] | None
 
 _SMALL_PUT = 64  # Rows. An async put of more gets a thread of its own.
 
@@ -39,6 +63,7 @@ def open(
     path: StorePath,
     *,
     readonly: bool = False,
+    create: bool = True,
     sync: bool = True,
     compression: Compression = None,
     keep_cleared: bool | None = None,
@@ -46,7 +71,7 @@ def open(
     sign_pickles: bool = False,
     verify: bool = False,
 ) -> "Store":
-    """Open the store in a directory, creating it unless `readonly`.
+    """Open the store in a directory. It is created if need be, unless `readonly` or not `create`.
 
     `sync=False` gives up power-cut safety until `flush()` or `close()`. `verify=True` checks
     checksums on every read. `sign_pickles=True` lets any object be put, in fields and tags, as a
@@ -56,7 +81,7 @@ def open(
     False turns it off for new writes.
     """
     options = Options(readonly, sync, allow_pickle, verify, sign_pickles)
-    return opened(path, options, compression, keep_cleared, create=True)
+    return opened(path, options, compression, keep_cleared, create=create)
 
 
 def opened(
@@ -80,6 +105,58 @@ def opened(
     return Store(handle)
 
 
+@contextlib.contextmanager
+def creating(path: StorePath) -> Iterator["Store"]:
+    """As `with open(path)`, but a store that this made is removed if the block fails first."""
+    path = directory.real_path(path)
+    is_new = not os.path.lexists(path)
+    try:
+        with open(path) as store:
+            yield store
+    except BaseException:
+        if is_new and directory.is_store(path):
+            with open(path, readonly=True) as store:
+                facts = store.info()
+            if not (facts["writer"]["active"] or facts["samples_ever"] or facts["buffers"]):
+                shutil.rmtree(path)
+        raise
+
+
+def prepared_put(
+    handle: Handle,
+    keys: Keys,
+    partition: str,
+    fields: Any,
+    tags: Any,
+    parser: Parser,
+    *,
+    single: bool = False,
+) -> Put:
+    """Check a put. With `single`, `fields` are one sample's, with no batch dimension."""
+    if fields is None and tags is None:
+        raise InvalidInputError("a put needs at least one of fields and tags")
+    put = Put.checked(keys, partition, tags, tagging.encoder(handle.options))
+    if fields is None:
+        return put
+    from tqlite.tensors import encode
+
+    count = len(put.keys)
+    columns = encode.sample_columns(fields) if single else encode.batch_columns(fields, count)
+    if parser is not None:
+        from tqlite.tensors.parser import parse
+
+        columns = parse(columns, count, parser)
+    return Put(put.partition, put.keys, put.tags, encode.blocks(columns, handle.options.pickling))
+
+
+def _partition(name: str) -> str:
+    return check_name(name, "partition")
+
+
+def _no_progress(done: int, total: int) -> None:
+    pass
+
+
 class Store:
     """Samples on disk, by partition and key. Make one with `tqlite.open`.
 
@@ -91,15 +168,17 @@ class Store:
 
     @property
     def path(self) -> str:
+        """Its directory, with links resolved."""
         return self._handle.path
 
     @property
     def closed(self) -> bool:
+        """Whether `close` was called."""
         return self._handle.closed
 
     def __repr__(self) -> str:
         try:
-            partitions = self._handle.read(info.partitions)
+            partitions = self.partitions()
         except TqliteError as error:
             return f"<tqlite.Store {self.path!r}, {'closed' if self.closed else error}>"
         count = sum(partition["samples"] for partition in partitions.values())
@@ -124,10 +203,12 @@ class Store:
         self._handle.flush()
 
     def _single(
-        self, key: str, partition_id: str, fields: Any, tag: Any, data_parser: kv.Parser
+        self, key: str, partition_id: str, fields: Any, tag: Any, data_parser: Parser
     ) -> Put:
-        keys, tags = [names.check_name(key, "key")], None if tag is None else [tag]
-        return kv.prepare(self._handle, keys, partition_id, fields, tags, data_parser, single=True)
+        keys, tags = [check_name(key, "key")], None if tag is None else [tag]
+        return prepared_put(
+            self._handle, keys, partition_id, fields, tags, data_parser, single=True
+        )
 
     def kv_put(
         self,
@@ -135,14 +216,14 @@ class Store:
         partition_id: str,
         fields: "Mapping[str, Any] | TensorDict | None" = None,
         tag: Mapping[str, Any] | None = None,
-        data_parser: kv.Parser = None,
+        data_parser: Parser = None,
     ) -> KVBatchMeta:
         """Put one sample: add or replace the named fields, and merge the tag.
 
         >>> store.kv_put("a", "train", {"ids": torch.arange(3), "text": "hi"}, tag={"step": 1})
         """
         put = self._single(key, partition_id, fields, tag, data_parser)
-        return kv.meta_of(self._handle, partition_id, self._handle.put(put))
+        return of_put(self._handle.put(put), self._handle.options)
 
     async def async_kv_put(
         self,
@@ -150,15 +231,12 @@ class Store:
         partition_id: str,
         fields: "Mapping[str, Any] | TensorDict | None" = None,
         tag: Mapping[str, Any] | None = None,
-        data_parser: kv.Parser = None,
+        data_parser: Parser = None,
     ) -> KVBatchMeta:
         """As `kv_put`, without blocking the event loop. Concurrent puts share their syncs."""
         prepare = functools.partial(self._single, key, partition_id, fields, tag, data_parser)
-        return kv.meta_of(
-            self._handle,
-            partition_id,
-            await asynchronous.put(self._handle, prepare, small=not data_parser),
-        )
+        batch = await asynchronous.put(self._handle, prepare, small=not data_parser)
+        return of_put(batch, self._handle.options)
 
     def kv_batch_put(
         self,
@@ -166,14 +244,14 @@ class Store:
         partition_id: str,
         fields: "Mapping[str, Any] | TensorDict | None" = None,
         tags: Sequence[Mapping[str, Any]] | None = None,
-        data_parser: kv.Parser = None,
+        data_parser: Parser = None,
     ) -> KVBatchMeta:
         """Put a batch, atomically. Each field is a column with one row a key.
 
         >>> store.kv_batch_put(["a", "b"], "train", {"reward": torch.tensor([0.5, 1.0])})
         """
-        put = kv.prepare(self._handle, keys, partition_id, fields, tags, data_parser)
-        return kv.meta_of(self._handle, partition_id, self._handle.put(put))
+        put = prepared_put(self._handle, keys, partition_id, fields, tags, data_parser)
+        return of_put(self._handle.put(put), self._handle.options)
 
     async def async_kv_batch_put(
         self,
@@ -181,16 +259,15 @@ class Store:
         partition_id: str,
         fields: "Mapping[str, Any] | TensorDict | None" = None,
         tags: Sequence[Mapping[str, Any]] | None = None,
-        data_parser: kv.Parser = None,
+        data_parser: Parser = None,
     ) -> KVBatchMeta:
         """As `kv_batch_put`, without blocking the event loop. Concurrent puts share their syncs."""
         prepare = functools.partial(
-            kv.prepare, self._handle, keys, partition_id, fields, tags, data_parser
+            prepared_put, self._handle, keys, partition_id, fields, tags, data_parser
         )
         small = not data_parser and isinstance(keys, list) and len(keys) <= _SMALL_PUT
-        return kv.meta_of(
-            self._handle, partition_id, await asynchronous.put(self._handle, prepare, small=small)
-        )
+        batch = await asynchronous.put(self._handle, prepare, small=small)
+        return of_put(batch, self._handle.options)
 
     def kv_batch_get(
         self,
@@ -198,7 +275,7 @@ class Store:
         partition_id: str,
         select_fields: FieldNames | None = None,
         *,
-        layout: str | None = None,
+        layout: Layout | None = None,
         pad_value: PadValue = 0,
     ) -> "TensorDict":
         """Copy out the fields that all these keys have, with rows in the order asked.
@@ -207,14 +284,18 @@ class Store:
         By default tensors are jagged, and lists of numbers and NumPy arrays stay as they were put;
         with a `layout`, those become tensors too.
         """
-        return kv.get(self._handle, keys, partition_id, select_fields, layout, pad_value)
+        from tqlite.tensors import assemble
+
+        wanted = _partition(partition_id), check_keys(keys), reads.EXTENTS
+        asked = None if select_fields is None else field_paths(select_fields)
+        return assemble.get(self._handle, reads.all_by_keys, wanted, asked, layout, pad_value)
 
     def kv_batch_get_by_meta(
         self,
         meta: KVBatchMeta,
         select_fields: FieldNames | None = None,
         *,
-        layout: str | None = None,
+        layout: Layout | None = None,
         pad_value: PadValue = 0,
     ) -> "TensorDict":
         """As `kv_batch_get`, for the keys and fields of a meta."""
@@ -222,10 +303,9 @@ class Store:
             raise InvalidInputError("meta must be a KVBatchMeta with a partition_id")
         fields: Any = meta.fields
         if select_fields is not None:
-            fields = names.field_paths(select_fields)
-            if outside := [
-                names.shown(path) for path in fields if path[0] not in (meta.fields or ())
-            ]:
+            fields = field_paths(select_fields)
+            outside = [shown(path) for path in fields if path[0] not in (meta.fields or ())]
+            if outside:
                 raise FieldNotFoundError(
                     f"select_fields {listed(outside)} were not found in the meta, whose fields are "
                     f"{listed(meta.fields or (), 30)}"
@@ -237,37 +317,45 @@ class Store:
     def kv_list(
         self, partition_id: str | None = None, *, where: Where = None
     ) -> dict[str, dict[str, Any]]:
-        """`{partition: {key: tag}}`, as of one moment, with keys in first-put order."""
-        return kv.listing(self._handle, partition_id, compile_where(where))
+        """`{partition: {key: tag}}`, as of one moment, with keys in first-put order.
+
+        `where` filters by tag: text such as "step > 3 and split == 'train'", a mapping of values
+        that must be equal, or a function of the tag.
+        """
+        name = None if partition_id is None else _partition(partition_id)
+        return listing.tags_by_key(self._handle, name, compile_where(where))
 
     def kv_clear(self, keys: Keys, partition_id: str) -> None:
         """Remove samples. Unknown and repeated keys are fine."""
-        distinct = list(dict.fromkeys(names.check_keys(keys)))
-        self._handle.clear(names.check_name(partition_id, "partition"), queries.by_keys, distinct)
+        distinct = list(dict.fromkeys(check_keys(keys)))
+        clearing.clear(self._handle, _partition(partition_id), reads.by_keys, distinct)
 
     async_kv_batch_get = asynchronous.twin(kv_batch_get)
     async_kv_batch_get_by_meta = asynchronous.twin(kv_batch_get_by_meta)
     async_kv_list = asynchronous.twin(kv_list)
     async_kv_clear = asynchronous.twin(kv_clear)
 
-    def clear_partition(self, partition_id: str) -> None:
+    def clear_where(self, partition: str, where: Where) -> int:
+        """Remove the samples whose tags match, and count them. One that changes meanwhile stays."""
+        if where is None:
+            raise UsageError("clear_where needs a filter; to remove all, use clear_partition")
+        with self.scan(_partition(partition), where=where, fields=()) as matching:
+            return matching.clear()
+
+    def clear_partition(self, partition: str) -> None:
         """Remove a partition with its samples, and what tasks have consumed of it."""
-        self._handle.clear_partition(names.check_name(partition_id, "partition"))
+        clearing.clear_partition(self._handle, _partition(partition))
 
-    def drop_fields(self, partition_id: str, fields: Keys) -> None:
+    def drop_fields(self, partition: str, names: Keys) -> None:
         """Remove fields from every sample of a partition that has them."""
-        partition = names.check_name(partition_id, "partition")
-        dropped = frozenset(names.check_names(fields, "field name"))
-
-        def change(changes: Changes) -> None:
-            if found := queries.partition(changes.db, partition):
-                changes.drop_fields(found.id, dropped)
-
-        self._handle.write(change, durable=True, freeing=True)
+        name, dropped = _partition(partition), frozenset(check_names(names, "field name"))
+        self._handle.write(
+            lambda changes: changes.drop_fields(name, dropped), durable=True, freeing=True
+        )
 
     def wait(
         self,
-        partition_id: str,
+        partition: str,
         *,
         fields: FieldNames | None = None,
         where: Where = None,
@@ -278,55 +366,196 @@ class Store:
 
         Raises `TimeoutError` after `timeout` seconds.
         """
-        partition, test = names.check_name(partition_id, "partition"), compile_where(where)
-        paths = [] if fields is None else names.field_paths(fields)
-        look = functools.partial(kv.ready_keys, self._handle, partition, paths, test, count)
-        return waiting.until(
-            self._handle, look, timeout, f"{count} samples in partition {partition!r}"
-        )
+        name, test = _partition(partition), compile_where(where)
+        paths = [] if fields is None else field_paths(fields)
+        look = functools.partial(listing.ready_keys, self._handle, name, paths, test, count)
+        return waiting.until(self._handle, look, timeout, f"{count} samples in partition {name!r}")
 
-    def info(self) -> dict[str, Any]:
+    def scan(
+        self,
+        partition: str | None = None,
+        *,
+        keys: Keys | None = None,
+        where: Where = None,
+        fields: FieldNames | None = None,
+        sort: str | None = None,
+        limit: int | None = None,
+        cleared: bool = False,
+        missing: Missing = "error",
+    ) -> Scan:
+        """The samples of one partition, or of all, as they are now. It needs no torch.
+
+        They come in first-put order, or that of `keys`, or by `sort`: a tag, a field (a tensor
+        counts as its sum) or "key", descending after a minus. `where` is as in `kv_list`.
+        `fields=()` reads no values. `cleared` adds the samples that `keep_cleared` has kept.
+        A key that does not exist is an error, unless `missing="skip"`.
+
+        >>> for sample in store.scan("train", sort="-reward", limit=3):
+        ...     print(sample.key, sample.tag, sample.fields["reward"])
+        """
+        if keys is not None and partition is None:
+            raise UsageError("keys are those of one partition, so name it")
+        choice = scan.Choice(
+            None if partition is None else _partition(partition),
+            None if keys is None else check_names(keys, "key"),
+            compile_where(where),
+            None if fields is None else field_paths(fields),
+            None if sort is None else check_name(sort, "sort"),
+            None if limit is None else check_count("limit", limit, 0),
+            bool(cleared),
+            check_choice("missing", missing, ("error", "skip")) == "skip",
+        )
+        return Scan(self._handle, choice)
+
+    def follow(
+        self, partition: str, *, where: Where = None, cleared: bool = False
+    ) -> Iterator[list[Sample]]:
+        """Yield lists of a partition's samples, without values: first those that are there, and
+        then, for ever, those that are put or changed."""
+        return scan.follow(self._handle, _partition(partition), compile_where(where), kept=cleared)
+
+    def stats(
+        self,
+        partition: str | None = None,
+        *,
+        by: Keys = (),
+        fields: Keys = (),
+        where: Where = None,
+        cleared: bool = False,
+    ) -> list[GroupStats]:
+        """Counts, ranges, lengths and histograms of the fields and tags in `fields`, or of all.
+
+        There is an entry for each partition, or for each of its values of the tags in `by`.
+
+        >>> [(each["group"], each["fields"]["reward"]["mean"]) for each in store.stats(by="step")]
+        """
+        tags, wanted = check_names(by, "tag name"), check_names(fields, "field name")
+        with self.scan(partition, where=where, cleared=cleared) as samples:
+            return stats.gather(samples, tags, wanted)
+
+    def export_to(
+        self,
+        target: StorePath,
+        partition: str | None = None,
+        *,
+        where: Where = None,
+        fields: FieldNames | None = None,
+        cleared: bool = False,
+        format: Format | None = None,
+        replace: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Write samples to a .jsonl or .parquet file, or merge them into a store, and count them.
+
+        They are chosen as in `scan`. The `format` goes by the name's ending, and is "store" for
+        none. A file that exists, or a key that the other store has, is an error unless `replace`.
+        `progress` is called with how much is done, and how much there is.
+        """
+        path = self._other_path(target)
+        format = transport.format_of(path, format)
+        with self.scan(partition, where=where, fields=fields, cleared=cleared) as samples:
+            batches = transport.Counted(samples.batches, samples._total, progress or _no_progress)
+            if format == "store":
+                with creating(path) as other:
+                    refusal = None if replace else stores.NO_REPLACING
+                    return stores.put_all(other._handle, batches.samples(), refusal)
+            transport.write(path, format, batches, replace=replace)
+            return batches.count
+
+    def import_from(
+        self,
+        source: StorePath,
+        partition: str | None = None,
+        *,
+        key: str | None = None,
+        tags: Keys = (),
+        dtypes: "Mapping[str, str | torch.dtype] | None" = None,
+        format: Format | None = None,
+        replace: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Put the samples of an export, a store, or any JSON Lines or Parquet file, and count them.
+
+        All arrive or none. A key that this store has is an error, unless `replace`. The rows of
+        your own file go to `partition`. Their keys are in the column `key` ("key" by default), or
+        else are their numbers, which never replace a sample. The columns in `tags` become tags,
+        and columns of numbers tensors, of the `dtypes` given by column.
+        """
+        path = self._other_path(source)
+        os.stat(path)
+        format, progress = transport.format_of(path, format), progress or _no_progress
+        reading = records.Reading(
+            None if partition is None else _partition(partition),
+            key,
+            check_names(tags, "column"),
+            {column: name_of(dtype) for column, dtype in (dtypes or {}).items()},
+        )
+        refusal = None if replace else stores.NO_REPLACING
+        with contextlib.ExitStack() as stack:
+            if format == "store":
+                other = stack.enter_context(open(path, readonly=True))
+                samples = stack.enter_context(other.scan(cleared=True))
+                batches = transport.Counted(samples.batches, samples._total, progress)
+                placed = reading.moved(path, batches.samples())
+            else:
+                numbered, placed = transport.read(path, format, reading, progress)
+                refusal = stores.NUMBERED if numbered else refusal
+            return stores.put_all(self._handle, stores.without_repeats(path, placed), refusal)
+
+    def _other_path(self, path: StorePath) -> str:
+        if directory.real_path(path) == self.path:
+            raise UsageError("the source and the target are the same store")
+        return os.path.expanduser(path)
+
+    def partitions(self, *, cleared: bool = False) -> dict[str, PartitionInfo]:
+        """Each partition's counts, sizes and fields. `cleared` adds those of kept samples."""
+        return self._handle.read(info.partitions, cleared)
+
+    def info(self) -> StoreInfo:
         """Counts, sizes, settings, views, buffers and the writer, as JSON values."""
         return info.info(self._handle)
 
-    def verify(
-        self, *, progress: verification.Progress | None = None
-    ) -> list[verification.Problem]:
+    def verify(self, *, progress: Progress | None = None) -> list[verification.Problem]:
         """Check the catalog and every value's checksum. The list is empty when all is sound."""
-        return list(verification.verify(self._handle.core, progress))
+        return list(verification.verify(self._handle, progress))
 
     def compact(
         self,
+        partition: str | None = None,
         *,
         compress: bool = False,
         drop_cleared: Where | bool = False,
         max_cleared_bytes: int | None = None,
-        progress: verification.Progress | None = None,
+        progress: Progress | None = None,
     ) -> int:
         """Free all dead space now, and return how many bytes that was. Safe beside other processes.
 
         `compress` rewrites all values with zstd. Samples kept by `keep_cleared` stay, apart from
         those that `drop_cleared` (a filter, or True) matches and the oldest beyond
-        `max_cleared_bytes`.
+        `max_cleared_bytes`, in `partition` or in the whole store.
         """
+        handle = self._handle
         if max_cleared_bytes is not None and max_cleared_bytes < 0:
             raise InvalidInputError(
                 f"max_cleared_bytes must not be negative, not {max_cleared_bytes}"
             )
-        before = self._handle.read(queries.segment_totals)[1]
+        chosen = handle.read(lambda db: reads.chosen_partitions(db, partition, kept=True))
+        before = handle.read(reads.segment_totals)[1]
         if drop_cleared is not False and drop_cleared is not None:
             test = None if drop_cleared is True else compile_where(drop_cleared)
-            maintenance.drop_cleared(self._handle, None, test)
+            clearing.drop_kept(handle, chosen, test)
         if max_cleared_bytes is not None:
-            maintenance.trim_cleared(self._handle, None, max_cleared_bytes)
-        maintenance.compact(self._handle, compress=compress, progress=progress)
-        return max(0, before - self._handle.read(queries.segment_totals)[1])
+            clearing.trim_kept(handle, None if partition is None else chosen[0], max_cleared_bytes)
+        handle.writer().upkeep.compact(compress, progress)
+        return max(0, before - handle.read(reads.segment_totals)[1])
 
     def save_checkpoint(
         self, checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None
     ) -> None:
-        """Save the state as of one moment, as a store of its own. An older checkpoint there
-        is"""
+        """Save the state as of one moment, as a store of its own, with `metadata` of JSON values.
+
+        An older checkpoint in that directory is replaced. Anything else there is an error.
+        """
         checkpoints.save(self._handle, checkpoint_dir, metadata)
 
     def load_checkpoint(self, checkpoint_dir: StorePath) -> dict[str, Any]:
@@ -334,13 +563,13 @@ class Store:
         return checkpoints.load(self._handle, checkpoint_dir)
 
     def take_over(self) -> None:
-        """Become the writer of a shared disk, on your word that its last writer is dead."""
+        """Become the writer of a shared disk. Call it only if you know its last writer is dead."""
         self._handle.take_over()
 
     def from_schema(
         self,
-        partition_id: str,
-        schema: Mapping[Any, Any] | None = None,
+        partition: str,
+        schema: "Mapping[Any, tuple[Sequence[int], torch.dtype] | Mapping[str, Any]] | None" = None,
         *,
         batch_size: int | Sequence[int],
     ) -> "Buffer":
@@ -349,18 +578,24 @@ class Store:
         `schema` maps each name to (element shape, dtype). Without one, the first write of a field
         allocates it.
         """
-        from tqlite.buffers.buffer import Buffer
+        from tqlite.buffers import buffer
 
-        return Buffer.allocate(self._handle, partition_id, schema, batch_size)
+        return buffer.allocate(self._handle, _partition(partition), schema, batch_size)
 
-    def buffer(self, partition_id: str) -> "Buffer":
+    def buffer(self, partition: str) -> "Buffer":
         """Reopen a buffer, from any process."""
-        from tqlite.buffers.buffer import Buffer
+        from tqlite.buffers import buffer
 
-        return Buffer.open(self._handle, names.check_name(partition_id, "partition"))
+        return buffer.reopen(self._handle, _partition(partition))
 
     def add_view(
-        self, name: str, partition: str, *, fields: Any = None, tags: Keys = (), where: Where = None
+        self,
+        name: str,
+        partition: str,
+        *,
+        fields: DatasetFields | None = None,
+        tags: Keys = (),
+        where: Where = None,
     ) -> None:
         """Store a choice of fields, tags and samples under a name, for `dataset(view=name)`."""
         from tqlite.data.views import View
@@ -368,7 +603,8 @@ class Store:
         View.checked(partition, fields, tags, where).save(self._handle, name)
 
     def remove_view(self, name: str) -> None:
-        name = names.check_name(name, "view name")
+        """Forget a view, if there is one of that name. Its samples stay."""
+        name = check_name(name, "view name")
         self._handle.write(lambda changes: changes.set_note("view", name, None))
 
     def dataset(
@@ -376,39 +612,57 @@ class Store:
         partition: str | None = None,
         *,
         view: str | None = None,
-        fields: Any = None,
+        fields: DatasetFields | None = None,
         tags: Keys = (),
         keys: Keys | None = None,
         where: Where = None,
-        missing: str = "error",
+        missing: Missing = "error",
         cleared: bool = False,
         batch_size: int | None = None,
         max_tokens: int | None = None,
-        layout: str = "auto",
+        layout: Literal["auto"] | Layout = "auto",
         pad_value: PadValue = 0,
         with_keys: bool = False,
         with_lengths: bool = False,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
         shuffle: bool = False,
         seed: int = 0,
-        tail: str = "even",
+        tail: Literal["even", "drop", "exact"] = "even",
         rank: int | None = None,
         world_size: int | None = None,
         snapshot: "Snapshot | None" = None,
     ) -> "Dataset":
-        """A sharded `IterableDataset` over a snapshot of a partition. See docs/training.md."""
+        """An `IterableDataset` of dicts, over a partition or a stored `view` as it is now.
+
+        What it holds: `fields` (all by default; `{"new": ("stored", slice(0, 8))}` renames and
+        cuts), and `tags` as columns, of the samples in `keys` that match `where`. With `cleared`,
+        kept samples too. One that lacks a field or tag is an error, unless `missing="skip"`.
+        Another dataset's `snapshot` selects its very samples again.
+
+        What it yields: samples, or batches of `batch_size` rows, or of similar lengths within
+        `max_tokens` (rows times the longest). `layout="auto"` stacks the fields whose rows are
+        alike and makes the others jagged; "padded" fills them with `pad_value`. `with_keys` adds
+        "_key", `with_lengths` adds "_lengths", and `transform` is applied to each item last.
+
+        Who gets what: with `shuffle`, each epoch has an order of its own, from `seed`. Epochs are
+        divided among `DataLoader` workers and among the ranks, which it finds out unless given
+        `rank` and `world_size`. `tail="even"` gives all ranks the same number of steps, "drop"
+        leaves out what does not fill a step, and "exact" yields each sample once, in any number.
+
+        >>> DataLoader(store.dataset("train", batch_size=32, shuffle=True), batch_size=None)
+        """
         from tqlite.data import dataset, order, ranks, selection, shares, sources, views
 
-        own_ranks = ranks.Ranks(rank, world_size)
-        meeting = shares.meeting_for_new_dataset(own_ranks)
+        these_ranks = ranks.Ranks(rank, world_size)
+        meeting = shares.meeting_for_new_dataset(these_ranks)
         with meeting.sharing_failure() if meeting else contextlib.nullcontext():
             query = views.Query.checked(
                 self._handle, partition, view, fields, tags, keys, where, missing, cleared
             )
             style = sources.Style(layout, pad_value, with_keys, with_lengths, bool(max_tokens))
-            sharding = order.Sharding(own_ranks.world_size, batch_size, max_tokens, tail)
+            sharding = order.Sharding(these_ranks.world_size, batch_size, max_tokens, tail)
             shuffling = order.Shuffle(bool(shuffle), seed)
             wanted = None if snapshot is None else selection.Snapshot(*snapshot)
             batcher = shares.agreed_batcher(self._handle, query, style, wanted, meeting)
-            share = shares.Share(batcher, sharding, shuffling, own_ranks, meeting)
+            share = shares.Share(batcher, sharding, shuffling, these_ranks, meeting)
             return dataset.Dataset(share, transform)

@@ -1,60 +1,55 @@
 """`tqlite clear`."""
 
-from array import array
-from typing import Any
-
 import click
 
-from tqlite import kv
-from tqlite.catalog import queries
-from tqlite.engine import scans
+import tqlite
 
 from .. import options, terminal
 
 
-@click.command()
+@click.command("clear")
 @options.store
 @options.partition
-@click.argument("keys", type=options.NAME, nargs=-1)
+@click.argument("keys", type=options.name, nargs=-1)
 @options.where
 @click.option("--all", "everything", is_flag=True, help="Every sample of the partition.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@options.yes
 @click.option("--dry-run", is_flag=True, help="Only say how many samples would go.")
-def clear(
+def command(
     store: str,
     partition: str,
     keys: tuple[str, ...],
-    where: Any,
+    where: str | None,
     everything: bool,
     yes: bool,
     dry_run: bool,
 ) -> None:
     """Remove samples, chosen by KEYS, --where or --all.
 
-    With --where or --all it says how many, and asks first. Samples put meanwhile stay.
+    With --where or --all it says how many, and asks first. Samples put or changed meanwhile stay.
 
     \b
     Example:
       tqlite clear runs/today train --where "status == 'failed'"
     """
-    if bool(keys) + bool(where) + everything != 1:
+    if bool(keys) + (where is not None) + everything != 1:
         raise click.UsageError("choose samples in exactly one way: KEYS, --where or --all")
-    with (options.reading if dry_run else options.writing)(store) as handle:
-        part, ids = handle.read(scans.find_partition, partition).id, array("q")
-        named = handle.read(queries.by_keys, part, list(dict.fromkeys(keys)))
-        for rows in (
-            [named] if keys else (page.rows for page in scans.pages(handle, partition, where))
-        ):
-            ids.extend(rows.ids)
-        what = f"{terminal.counted(len(ids), 'sample')} from partition {partition!r}"
+    with tqlite.open(store, readonly=dry_run, create=False) as opened:
+        not_found = None
+        try:
+            chosen = opened.scan(partition, keys=sorted(set(keys)) or None, where=where, fields=())
+        except tqlite.KeyNotFoundError as error:  # The others are still removed.
+            not_found = error
+            chosen = opened.scan(partition, keys=sorted(set(keys)), fields=(), missing="skip")
+
+        def what(count: int) -> str:
+            return f"{terminal.counted(count, 'sample')} from partition {partition!r}"
+
         if dry_run:
-            terminal.say(f"would remove {what}")
+            terminal.say(f"would remove {what(chosen.count())}")
         else:
-            if ids and not keys and not yes:
-                click.confirm(terminal.safe(f"Remove {what}?"), abort=True)
-            count = handle.clear(partition, queries.by_ids, ids)
-            terminal.say(
-                f"removed {terminal.counted(count, 'sample')} from partition {partition!r}"
-            )
-        if len(named.keys) < len(set(keys)):
-            raise kv.keys_not_found(partition, keys, named.keys)
+            if not (keys or yes) and (count := chosen.count()):
+                click.confirm(terminal.safe(f"Remove {what(count)}?"), abort=True)
+            terminal.say(f"removed {what(chosen.clear())}")
+        if not_found:
+            raise not_found

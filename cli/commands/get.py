@@ -1,23 +1,18 @@
 """`tqlite get`."""
 
-import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
 
 import click
 
-from tqlite.disk.locks import Pin
-from tqlite.values.names import nest
+import tqlite
 
-from .. import display, options, samples, terminal
-from ..formats import tensor_files
-from ..samples import Sample
+from .. import display, options, terminal
 
 
-@click.command()
+@click.command("get")
 @options.store
 @options.partition
-@click.argument("keys", type=options.NAME, nargs=-1)
+@click.argument("keys", type=options.name, nargs=-1)
 @options.fields
 @options.where
 @options.sort
@@ -34,12 +29,12 @@ from ..samples import Sample
     help="Save the values to a .pt or .npz file.",
 )
 @options.force
-def get(
+def command(
     store: str,
     partition: str,
     keys: tuple[str, ...],
     fields: tuple[str, ...],
-    where: Any,
+    where: str | None,
     sort: str | None,
     limit: int | None,
     cleared: bool,
@@ -58,61 +53,57 @@ def get(
       tqlite get runs/today train sample-7 --field reward
       tqlite get runs/today train --cleared --where "step == 140" --tokenizer openai-community/gpt2
     """
-    if bool(keys) == bool(where or sort or limit is not None):
+    if bool(keys) == bool(where is not None or sort or limit is not None):
         raise click.UsageError("choose samples either by KEYS, or by --where, --sort and --limit")
-    save = output and tensor_files.WRITERS.get(os.path.splitext(output)[1].lower())
-    if output is not None and (not save or as_json):
-        raise click.UsageError(
-            "--output takes a .pt or .npz file, and does not go with --json; see also `tqlite "
-            "export`"
-        )
-    with options.reading(store) as handle:
+    if output is not None and as_json:
+        raise click.UsageError("--output takes a .pt or .npz file, and does not go with --json")
+    with tqlite.open(store, readonly=True) as opened:
         detokenize = display.detokenizer(tokenizer)
-        with Pin(handle.path):
-            pages: Iterable[Any]
-            if keys:
-                pages = [samples.by_keys(handle, partition, keys, cleared=cleared)]
-                samples.check_fields(
-                    fields, {path for layout in pages[0].rows.layouts for path in layout.places}
-                )
-            else:
-                pages = samples.chosen(handle, partition, where, sort, limit, cleared=cleared)
-                samples.check_fields(fields, samples.paths_in(handle, partition, cleared=cleared))
-            found = (
-                sample for part in samples.read(handle, partition, pages, fields) for sample in part
-            )
-            if output and save:
-                with options.new_file(output, replace=force) as draft:
-                    count = save(draft, found)
-                terminal.tell(f"wrote {terminal.counted(count, 'sample')} to {output}")
-                return
-            count = 0
-            for count, sample in enumerate(found, 1):
-                if as_json:
-                    terminal.write([_json_line(sample, detokenize if tokenizer else None, cleared)])
-                else:
-                    terminal.say(*[""] * (count > 1), *_lines(sample, detokenize, full))
-            if not count and limit != 0:
-                raise click.ClickException(
-                    "no sample matches" + ("" if cleared else "; --cleared also looks at kept ones")
-                )
+        samples = opened.scan(
+            partition,
+            keys=keys or None,
+            where=where,
+            fields=fields or None,
+            sort=sort,
+            limit=limit,
+            cleared=cleared,
+        )
+    with samples:
+        if output is not None:
+            count = samples.save(output, replace=force)
+            terminal.tell(f"wrote {terminal.counted(count, 'sample')} to {output}")
+            return
+        count = 0
+        for count, sample in enumerate(samples, 1):
+            if as_json:
+                terminal.write([_json_line(sample, detokenize if tokenizer else None, cleared)])
+                continue
+            if count > 1:
+                terminal.say("")
+            terminal.say(*_lines(sample, detokenize, full))
+    if not count and limit != 0:
+        hint = "" if cleared else "; --cleared also looks at kept ones"
+        raise click.ClickException(f"no sample matches{hint}")
 
 
-def _json_line(sample: Sample, detokenize: display.Detokenize | None, cleared: bool) -> str:
-    line: dict[str, Any] = {"key": sample.key, "tag": display.plain_tag(sample.tag)}
-    line["fields"] = nest({path: display.plain(value) for path, value in sample.fields.items()})
+def _json_line(sample: tqlite.Sample, detokenize: display.Detokenize | None, cleared: bool) -> str:
+    line = sample.as_json()
+    del line["partition"]
     if detokenize:
-        texts = {path: detokenize(path, value) for path, value in sample.fields.items()}
-        line["text"] = nest({path: text for path, text in texts.items() if text is not None})
-    return terminal.to_json(line | ({"cleared": sample.cleared} if cleared else {}))
+        texts = {path: detokenize(path, value) for path, value in sample.leaves.items()}
+        line["text"] = display.nested(
+            {path: text for path, text in texts.items() if text is not None}
+        )
+    if cleared:
+        line["cleared"] = sample.cleared
+    return terminal.to_json(line)
 
 
-def _lines(sample: Sample, detokenize: display.Detokenize, full: bool) -> Iterable[str]:
-    yield sample.key + (" (cleared)" if sample.cleared else "")
+def _lines(sample: tqlite.Sample, detokenize: display.Detokenize, full: bool) -> Iterator[str]:
+    yield display.title(sample)
     if sample.tag:
         yield f"  tag: {display.tag_text(sample.tag)}"
-    for path, value in sample.fields.items():
-        kind, text = display.readable(path, value, detokenize, full=full)
+    for name, kind, text in display.readable(sample, detokenize, full=full):
         first, *others = text.split("\n")
-        yield f"  {display.dotted(path)} ({kind}): {first}"
+        yield f"  {name} ({kind}): {first}"
         yield from (f"    | {line}" for line in others)

@@ -1,26 +1,21 @@
 """`tqlite ls`."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import click
 
-from tqlite.catalog import queries
-from tqlite.disk.locks import Pin
-from tqlite.disk.segments import SHAPE
-from tqlite.engine import info, scans, waiting
-from tqlite.engine.handle import Handle
-from tqlite.engine.scans import Page
-from tqlite.values import tags
-from tqlite.values.layouts import OBJECT
-from tqlite.values.names import nest
+import tqlite
 
-from .. import arrays, options, samples, terminal
-from ..display import dotted, plain_tag, tag_text, type_text
+from .. import display, options, terminal
+
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-@click.command()
+@click.command("ls")
 @options.store
 @options.some_partition
 @options.where
@@ -29,10 +24,10 @@ from ..display import dotted, plain_tag, tag_text, type_text
 @options.cleared
 @click.option("--follow", is_flag=True, help="Keep printing samples as they are put or changed.")
 @options.as_json
-def ls(
+def command(
     store: str,
     partition: str | None,
-    where: Any,
+    where: str | None,
     sort: str | None,
     limit: int | None,
     cleared: bool,
@@ -50,146 +45,91 @@ def ls(
         raise click.UsageError("--follow prints samples as they come, so it cannot --sort")
     if partition is None and (follow or sort):
         raise click.UsageError("--follow and --sort list samples; name a PARTITION")
-    with options.reading(store) as handle:
+    with tqlite.open(store, readonly=True) as opened:
         if partition is None:
-            _list_partitions(handle, where, limit, cleared, as_json)
-            return
-        if (
-            partition in handle.read(info.buffers)
-            and not follow
-            and partition not in samples.partitions(handle, None, cleared=cleared)
-        ):
+            _list_partitions(opened, where, limit, cleared, as_json)
+        elif follow:
+            with contextlib.suppress(KeyboardInterrupt):
+                batches = opened.follow(partition, where=where, cleared=cleared)
+                _list_samples(_limited(batches, limit), cleared, as_json)
+        elif partition in opened.info()["buffers"].keys() - opened.partitions(cleared=cleared):
             terminal.tell(f"{partition!r} has a buffer, and no committed samples")
-            return
-        if follow:
-            pages = samples.limited(_followed(handle, partition, where, cleared), limit)
         else:
-            pages = samples.chosen(handle, partition, where, sort, limit, cleared=cleared)
-        table = terminal.Table("KEY", "TAG", "FIELDS")
-        with (
-            Pin(handle.path) if sort else contextlib.nullcontext(),
-            contextlib.suppress(*[KeyboardInterrupt] * follow),
-        ):
-            for page in pages:
-                if as_json:
-                    terminal.write(_json_lines(page, cleared))
-                else:
-                    table.add(_table_rows(page))
+            with opened.scan(
+                partition, where=where, fields=(), sort=sort, limit=limit, cleared=cleared
+            ) as samples:
+                _list_samples(samples.batches(), cleared, as_json)
 
 
-def _followed(handle: Handle, partition: str, where: Any, cleared: bool) -> Iterator[Page]:
-    seen = 0
-
-    def newer() -> int | None:
-        version = handle.read(queries.version)
-        return version if version != seen else None
-
-    while True:
-        version = waiting.until(handle, newer, None, "a change")
-        yield from scans.pages(
-            handle, partition, where, cleared=cleared, commits=(seen + 1, version)
-        )
-        seen = version
+def _limited(
+    batches: Iterator[list[tqlite.Sample]], limit: int | None
+) -> Iterator[list[tqlite.Sample]]:
+    while limit != 0:
+        batch = next(batches)[:limit]
+        limit = limit and limit - len(batch)
+        yield batch
 
 
-def _described(page: Page, describe: Any) -> list[str]:
-    """Each sample's fields as text. Most samples have shapes that another has, and share
-    its text."""
-    texts = [""] * len(page.rows.keys)
-    for layout, positions, matrix in page.rows.table().groups:
-        words = [
-            at
-            for _, place in layout.places.values()
-            for at in range(place.start + SHAPE, place.stop)
-        ]
-        known: dict[tuple[int, ...], str] = {}
-        for at, dims in zip(
-            range(len(texts)) if positions is None else positions.tolist(),
-            map(tuple, matrix[:, words].tolist()),
-            strict=True,
-        ):
-            if dims not in known:
-                each = iter(dims)
-                known[dims] = describe(
-                    {f.path: (f.dtype, [next(each) for _ in range(f.rank)]) for f in layout.fields}
-                )
-            texts[at] = known[dims]
-    return texts
-
-
-def _json_lines(page: Page, cleared: bool) -> Iterator[str]:
-    def describe(fields: dict[Any, Any]) -> str:
-        return terminal.to_json(
-            nest(
-                {
-                    path: {
-                        "dtype": arrays.element(dtype),
-                        "shape": None if dtype == OBJECT else shape,
-                    }
-                    for path, (dtype, shape) in fields.items()
-                }
+def _list_samples(batches: Iterable[list[tqlite.Sample]], cleared: bool, as_json: bool) -> None:
+    table = terminal.Table("KEY", "TAG", "FIELDS")
+    for batch in batches:
+        # Most samples share their `types` with another.
+        distinct = {id(sample.types): sample.types for sample in batch}
+        describe = _types_as_json if as_json else _types_as_text
+        texts = {which: describe(types) for which, types in distinct.items()}
+        if as_json:
+            terminal.write(_json_line(each, texts[id(each.types)], cleared) for each in batch)
+        else:
+            table.add(
+                [display.title(each), display.tag_text(each.tag), texts[id(each.types)]]
+                for each in batch
             )
-        )
-
-    rows = page.rows
-    for number, key, tag, fields in zip(
-        rows.numbers,
-        rows.keys,
-        tags.encode(list(map(plain_tag, tags.decode(rows.tags)))),
-        _described(page, describe),
-        strict=True,
-    ):
-        state = f', "cleared": {"true" if number in page.cleared else "false"}' if cleared else ""
-        yield f'{{"key": {terminal.to_json(key)}, "tag": {tag}, "fields": {fields}{state}}}'
 
 
-def _table_rows(page: Page) -> Iterator[list[str]]:
-    def describe(fields: dict[Any, Any]) -> str:
-        return " ".join(f"{dotted(path)}:{type_text(*typed)}" for path, typed in fields.items())
+def _types_as_json(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
+    return terminal.to_json(display.nested({path: each._asdict() for path, each in types.items()}))
 
-    rows = page.rows
-    for number, key, tag, fields in zip(
-        rows.numbers, rows.keys, tags.decode(rows.tags), _described(page, describe), strict=True
-    ):
-        yield [key + (" (cleared)" if number in page.cleared else ""), tag_text(tag), fields]
+
+def _types_as_text(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
+    return " ".join(f"{'.'.join(path)}:{display.type_text(each)}" for path, each in types.items())
+
+
+def _json_line(sample: tqlite.Sample, fields: str, cleared: bool) -> str:
+    key, tag = terminal.to_json(sample.key), _compact_json(sample.as_json()["tag"])
+    state = f', "cleared": {terminal.to_json(sample.cleared)}' if cleared else ""
+    return f'{{"key": {key}, "tag": {tag}, "fields": {fields}{state}}}'
 
 
 def _list_partitions(
-    handle: Handle, where: Any, limit: int | None, cleared: bool, as_json: bool
+    store: tqlite.Store, where: str | None, limit: int | None, cleared: bool, as_json: bool
 ) -> None:
-    found = dict(list(samples.partitions(handle, None, cleared=cleared).items())[:limit])
-    buffers = handle.read(info.buffers)
-    for name, totals in found.items() if where else ():
-        totals["matching"] = sum(
-            len(page.rows.keys) for page in scans.pages(handle, name, where, cleared=cleared)
-        )
+    entries: list[dict[str, Any]] = []
+    for name, totals in itertools.islice(store.partitions(cleared=cleared).items(), limit):
+        entries.append({"partition": name, **totals})
+        if where is not None:
+            entries[-1]["matching"] = store.scan(
+                name, where=where, fields=(), cleared=cleared
+            ).count()
+    buffers = store.info()["buffers"]
     if as_json:
-        entries = [{"partition": name, **totals} for name, totals in found.items()]
-        entries += [
-            {"partition": name, "buffer": True, **totals} for name, totals in buffers.items()
-        ]
+        entries += [{"partition": name, "buffer": True, **each} for name, each in buffers.items()]
         terminal.write(map(terminal.to_json, entries))
         return
-    counts = {"samples": "SAMPLES"} | ({"matching": "MATCHING"} if where else {})
-    if cleared or any(totals["cleared_samples"] for totals in found.values()):
+    counts = {"samples": "SAMPLES"} | ({} if where is None else {"matching": "MATCHING"})
+    if cleared or any(entry["cleared_samples"] for entry in entries):
         counts["cleared_samples"] = "KEPT"
-    terminal.Table("PARTITION", *counts.values(), "SIZE", "FIELDS").add(
-        [
-            name,
-            *(str(totals[count]) for count in counts),
-            terminal.size(totals["bytes"] + cleared * totals["cleared_bytes"]),
-            ", ".join(totals["fields"]),
-        ]
-        for name, totals in found.items()
-    )
-    if buffers:
-        terminal.say("")
-        terminal.Table("BUFFER", "BATCH SIZE", "SIZE", "FIELDS").add(
-            [
-                name,
-                str(own["batch_size"]),
-                terminal.size(own["bytes"]),
-                ", ".join(f if isinstance(f, str) else dotted(f) for f in own["fields"]),
-            ]
-            for name, own in buffers.items()
+    rows = []
+    for entry in entries:
+        size = terminal.size(entry["bytes"] + cleared * entry["cleared_bytes"])
+        numbers = [str(entry[count]) for count in counts]
+        rows.append([entry["partition"], *numbers, size, ", ".join(entry["fields"])])
+    terminal.Table("PARTITION", *counts.values(), "SIZE", "FIELDS").add(rows)
+    rows = []
+    for name, each in buffers.items():
+        fields = [field if isinstance(field, str) else ".".join(field) for field in each["fields"]]
+        rows.append(
+            [name, str(each["batch_size"]), terminal.size(each["bytes"]), ", ".join(fields)]
         )
+    if rows:
+        terminal.say("")
+        terminal.Table("BUFFER", "BATCH SIZE", "SIZE", "FIELDS").add(rows)

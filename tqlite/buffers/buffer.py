@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,21 @@ from tqlite.buffers.fields import Fields, let_go_of_deleted, numpy_index
 from tqlite.buffers.mapped import BufferTensorDict, is_name, reopened
 from tqlite.catalog.changes import Changes
 from tqlite.disk import files
-from tqlite.disk.memory import Ints
 from tqlite.engine import buffer_files
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.meta import KVBatchMeta
 from tqlite.values import names
+from tqlite.values.extents import Ints
 
 MAX_ROWS = 1 << 36
 
 
 class Buffer:
-    """Made by `Store.from_schema` and `Store.buffer`. It pickles as its store and its name."""
+    """Made by `Store.from_schema` and `Store.buffer`. It pickles as its store and its name.
+
+    `buffer[rows] = {"name": tensor}` writes to the mapped files, and `buffer[rows]` reads them.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
@@ -37,45 +40,6 @@ class Buffer:
     def _forget_assigned(self) -> None:
         self._assigned = np.zeros(len(self), bool)  # Untouched pages of zeros take no memory.
         self._pid = os.getpid()
-
-    @classmethod
-    def allocate(
-        cls, handle: Handle, partition: str, given: Mapping[Any, Any] | None, batch_size: Any
-    ) -> "Buffer":
-        partition, sizes = (
-            names.check_name(partition, "partition"),
-            checks.dimensions(batch_size, "batch_size"),
-        )
-        if not sizes or not 0 < math.prod(sizes) <= MAX_ROWS:
-            raise InvalidInputError(
-                f"batch_size must count from 1 to {MAX_ROWS} rows, and {brief(batch_size)} does not"
-            )
-        fields = [] if given is None else checks.parse(given)
-        core = handle.writer.core
-        core.attach()
-        with core.locks.buffers:
-            if core.read(buffer_files.record, partition):
-                raise AlreadyExistsError(
-                    f"partition {brief(partition)} has a buffer already; reopen it with "
-                    f"store.buffer({brief(partition)}), or delete() it first"
-                )
-            buffer_files.remove_unrecorded(core)
-            with buffer_files.new_folder(
-                core.path, buffer_files.Record("", sizes, bool(fields), ())
-            ) as empty:
-                record = buffer_files.add_fields(core, partition, empty, fields)
-        return cls(Fields(handle, partition, record))
-
-    @classmethod
-    def open(cls, handle: Handle, partition: str) -> "Buffer":
-        if not handle.options.readonly:
-            handle.writer.core.attach()  # On a shared disk, only the writing host may change it.
-        records = handle.read(buffer_files.records)
-        if partition not in records:
-            raise KeyNotFoundError(
-                f"buffer {brief(partition)} was not found; there are: {listed(list(records))}"
-            )
-        return cls(Fields(handle, partition, records[partition]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._fields.handle, self.partition_id, self._fields.record.id)
@@ -98,8 +62,11 @@ class Buffer:
             self._view = BufferTensorDict.over(self._fields)
         return self._view
 
-    def keys(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tensordict.keys(*args, **kwargs)
+    def keys(
+        self, include_nested: bool = False, leaves_only: bool = False
+    ) -> Iterable[str | tuple[str, ...]]:
+        """The names of its fields, as `TensorDict.keys` gives them."""
+        return self.tensordict.keys(include_nested, leaves_only)  # type: ignore[no-any-return]
 
     def __contains__(self, name: Any) -> bool:
         return name in self.tensordict
@@ -145,15 +112,14 @@ class Buffer:
         return chosen if lowest >= 0 else chosen % count
 
     def flush(self) -> None:
-        """Make what was written survive a power cut. It is not visible as samples until
-        `commit`."""
+        """Make what was written survive a power cut. Only `commit` makes samples of it."""
         record = self._fields.refresh()
         for index in range(len(record.fields)):
             files.sync_path(record.file(self._fields.handle.path, index))
 
     def commit(
         self,
-        rows: Any = None,
+        rows: int | slice | Sequence[int] | Ints | torch.Tensor | None = None,
         keys: Sequence[str] | None = None,
         tags: Sequence[Mapping[str, Any]] | None = None,
     ) -> KVBatchMeta:
@@ -176,18 +142,56 @@ class Buffer:
 
     def delete(self) -> None:
         """Free the buffer's files. Committed samples stay."""
-        core, own = self._fields.handle.writer.core, self._fields.record.id
+        handle = self._fields.handle
 
         def change(changes: Changes) -> None:
-            found = buffer_files.record(changes.db, self.partition_id)
-            if found and found.id == own:
+            stored = buffer_files.record(changes.db, self.partition_id)
+            if stored and stored.id == self._fields.record.id:
                 changes.set_note(buffer_files.KIND, self.partition_id, None)
 
-        with core.locks.buffers:
-            core.write(change, freeing=True)
-            core.publish()
-            buffer_files.remove_unrecorded(core)
+        def delete() -> None:
+            handle.write(change, durable=True, freeing=True)
+            handle.engine.publish()
+            buffer_files.remove_unrecorded(handle.engine)
+
+        handle.writer().locks.buffers.run(delete)
         let_go_of_deleted()
+
+
+def allocate(
+    handle: Handle, partition: str, schema: Mapping[Any, Any] | None, batch_size: Any
+) -> Buffer:
+    sizes = checks.dimensions(batch_size, "batch_size")
+    if not sizes or not 0 < math.prod(sizes) <= MAX_ROWS:
+        raise InvalidInputError(
+            f"batch_size must count from 1 to {MAX_ROWS} rows, and {brief(batch_size)} does not"
+        )
+    fields = [] if schema is None else checks.parse(schema)
+    engine = handle.writer()
+
+    def create() -> buffer_files.Record:
+        if engine.read(buffer_files.record, partition):
+            raise AlreadyExistsError(
+                f"partition {brief(partition)} has a buffer already; reopen it with "
+                f"store.buffer({brief(partition)}), or delete() it first"
+            )
+        buffer_files.remove_unrecorded(engine)
+        like = buffer_files.Record("", sizes, bool(fields), ())
+        with buffer_files.new_folder(engine.path, like) as empty:
+            return buffer_files.add_fields(engine, partition, empty, fields)
+
+    return Buffer(Fields(handle, partition, engine.locks.buffers.run(create)))
+
+
+def reopen(handle: Handle, partition: str) -> Buffer:
+    if not handle.options.readonly:
+        handle.writer()  # On a shared disk, only the writing host may change it.
+    records = handle.read(buffer_files.records)
+    if partition not in records:
+        raise KeyNotFoundError(
+            f"buffer {brief(partition)} was not found; there are: {listed(list(records))}"
+        )
+    return Buffer(Fields(handle, partition, records[partition]))
 
 
 class _RowError(InvalidInputError, IndexError):

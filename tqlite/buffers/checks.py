@@ -11,11 +11,12 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, is_tensor_collection, is_tensorclass
 
 from tqlite.engine.buffer_files import BufferField
-from tqlite.engine.staging import MAX_FIELDS
+from tqlite.engine.put import MAX_FIELDS
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
-from tqlite.tensors import convert
+from tqlite.tensors import encode
 from tqlite.tensors.encode import MAX_NESTING
 from tqlite.values import lists
+from tqlite.values.dtypes import name_of
 from tqlite.values.names import FieldPath, field_paths, shown
 
 
@@ -58,11 +59,11 @@ def is_tree(value: Any) -> bool:
 
 
 def field(path: FieldPath, shape: Sequence[int], dtype: Any) -> BufferField:
-    if not isinstance(dtype, torch.dtype) or convert.dtype_name(dtype).startswith("q"):
+    if not isinstance(dtype, torch.dtype) or name_of(dtype).startswith("q"):
         raise InvalidTypeError(
             f"field {shown(path)!r} needs a torch dtype, such as torch.float32, not {brief(dtype)}"
         )
-    return BufferField(path, convert.dtype_name(dtype), dtype.itemsize, tuple(shape))
+    return BufferField(path, name_of(dtype), dtype.itemsize, tuple(shape))
 
 
 def parse(schema: Any) -> list[BufferField]:
@@ -127,7 +128,7 @@ def _dense(value: Any) -> torch.Tensor | None:
     if isinstance(value, np.ma.MaskedArray | NonTensorData | NonTensorStack):
         return None
     array = lists.exact_array(value)
-    return None if array is None else convert.from_numpy(array)
+    return None if array is None else encode.from_numpy(array)
 
 
 def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> bool:

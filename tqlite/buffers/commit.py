@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from tqlite import kv
+from tqlite import listing
 from tqlite.buffers.fields import Fields
-from tqlite.disk.memory import Ints, Mapping
-from tqlite.engine.handle import Handle
-from tqlite.engine.staging import Put
+from tqlite.catalog.changes import Terms
+from tqlite.disk.memory import map_file
+from tqlite.engine.engine import Handle
+from tqlite.engine.put import BLOCK_BYTES, Block, Put
 from tqlite.errors import InvalidInputError
-from tqlite.meta import KVBatchMeta
+from tqlite.meta import KVBatchMeta, of_put
 from tqlite.tensors import tagging
 from tqlite.values import names
-from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block
+from tqlite.values.extents import Ints
+from tqlite.values.schema import Field
 
 _ROWS_A_PUT = 1 << 14
 _DEFAULT_KEYS = "rows are keyed by their number, so to commit them again, pass keys="
@@ -43,17 +45,17 @@ def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
 
     any_object = tagging.encoder(fields.handle.options)
 
+    terms = Terms(replacing_refused=_DEFAULT_KEYS if keys is None else None)
+
     def put(start: int) -> Put:
         part = slice(start, start + _ROWS_A_PUT)
-        own_keys = list(map(str, rows[part].tolist())) if keys is None else keys[part]
-        own_tags = None if tags is None else tags[part]
-        made = Put.checked(own_keys, fields.partition, own_tags, any_object)
-        made.replacing_refused = None if keys is not None else _DEFAULT_KEYS
-        made.blocks = _blocks(fields, rows[part])
-        return made
+        some_keys = list(map(str, rows[part].tolist())) if keys is None else keys[part]
+        some_tags = None if tags is None else tags[part]
+        blocks = _blocks(fields, rows[part])
+        return Put.checked(some_keys, fields.partition, some_tags, any_object, blocks, terms)
 
     if len(rows) <= _ROWS_A_PUT:
-        return kv.meta_of(fields.handle, fields.partition, fields.handle.put(put(0)))
+        return of_put(fields.handle.put(put(0)), fields.handle.options)
     fields.handle.put_stream(map(put, range(0, len(rows), _ROWS_A_PUT)))
     return _LargeMeta.of(fields, rows, keys)
 
@@ -67,17 +69,13 @@ def _blocks(fields: Fields, rows: Ints) -> Iterator[Block]:
         for start in range(0, len(rows), step):
             part = rows[start : start + step]
             # Mapped anew for each block, so that pages do not pile up in this process's memory.
-            whole = (
-                Mapping(record.file(fields.handle.path, index), total).array()
-                if size
-                else np.zeros(0, np.uint8)
-            )
+            path = record.file(fields.handle.path, index)
+            whole = map_file(path, total) if size else np.zeros(0, np.uint8)
             table = whole.reshape(record.batch_size[0], size)
-            data = (
-                table[part[0] : part[-1] + 1] if (np.diff(part) == 1).all() else table.take(part, 0)
-            )
-            described = (field.path, field.dtype, field.itemsize, len(shape))
-            yield equal_block(described, range(start, start + len(part)), shape, data.ravel())
+            in_a_row = (np.diff(part) == 1).all()
+            data = table[part[0] : part[-1] + 1] if in_a_row else table.take(part, 0)
+            stored = Field(field.path, field.dtype, field.itemsize, len(shape))
+            yield Block.of_equal_rows(stored, range(start, start + len(part)), shape, data.ravel())
 
 
 class _LargeMeta(KVBatchMeta):
@@ -100,9 +98,8 @@ class _LargeMeta(KVBatchMeta):
 
     @functools.cached_property
     def tags(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        stored = kv.listing(self._made_of[0], self.partition_id, None).get(
-            self.partition_id or "", {}
-        )
+        name = self.partition_id or ""
+        stored = listing.tags_by_key(self._made_of[0], name, None).get(name, {})
         return [stored.get(key, {}) for key in self.keys]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,10 +12,10 @@ from tensordict import MemoryMappedTensor, TensorDict
 from torch import Tensor
 
 from tqlite.buffers import checks
-from tqlite.disk.memory import Mapping
+from tqlite.disk.memory import map_file
 from tqlite.engine import buffer_files
 from tqlite.engine.buffer_files import BufferField, Record
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import (
     ClosedError,
     DamagedError,
@@ -25,9 +25,11 @@ from tqlite.errors import (
     brief,
     listed,
 )
-from tqlite.tensors import convert, private
+from tqlite.tensors import private
+from tqlite.tensors.assemble import from_array
+from tqlite.tensors.encode import as_array
+from tqlite.values.dtypes import NUMERIC, in_torch
 from tqlite.values.names import FieldPath, nest, shown
-from tqlite.values.numbers import NUMERIC
 
 _THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
 
@@ -105,18 +107,14 @@ class Fields:
 
     def _mapped(self, record: Record, index: int) -> Slot:
         field, path = record.fields[index], record.file(self.handle.path, index)
-        dtype, carrier, _ = convert.dtype_named(field.dtype, field.itemsize)
+        dtype, carrier, _ = in_torch(field.dtype, field.itemsize)
         shape, size = record.batch_size + field.shape, record.size(field)
         readonly = self.handle.options.readonly
         # A private mapping, because a write to a read-only one is a segmentation fault.
-        mapping = (
-            Mapping(path, size, mmap.ACCESS_COPY if readonly else mmap.ACCESS_WRITE)
-            if size
-            else None
-        )
-        array = np.ndarray(shape, carrier, mapping.array() if mapping else None)
+        access = mmap.ACCESS_COPY if readonly else mmap.ACCESS_WRITE
+        array = np.ndarray(shape, carrier, map_file(path, size, access) if size else None)
         if readonly or not size:
-            return Slot(field, convert.from_array(array, field.dtype), array, dtype)
+            return Slot(field, from_array(array, field.dtype), array, dtype)
         return Slot(
             field, MemoryMappedTensor.from_filename(path, dtype, torch.Size(shape)), array, dtype
         )
@@ -125,31 +123,31 @@ class Fields:
         """Rows by an int or a slice, as views; or by a list of rows, as copies."""
         if isinstance(index, np.ndarray):
             batch = (len(index), *self.record.batch_size[1:])
-            found = {path: self._take(slot, index) for path, slot in self.slots.items()}
+            columns = {path: self._take(slot, index) for path, slot in self.slots.items()}
         else:
             batch, index = self._ones[index].shape, (index, ...)
-            found = {
-                path: convert.from_array(slot.array[index], slot.field.dtype)
+            columns = {
+                path: from_array(slot.array[index], slot.field.dtype)
                 for path, slot in self.slots.items()
             }
-        return private.tensordict(nest(found), torch.Size(batch))
+        return private.tensordict(nest(columns), torch.Size(batch))
 
     def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
         array = slot.array
         if len(rows) * array.strides[0] < _THREADED_TAKE or (
             array.dtype.kind == "u" and array.itemsize > 1
         ):
-            return convert.from_array(array.take(rows, 0), slot.field.dtype)
+            return from_array(array.take(rows, 0), slot.field.dtype)
         taken = np.empty((len(rows), *array.shape[1:]), array.dtype)  # NumPy asks for huge pages.
         torch.index_select(
             torch.from_numpy(array), 0, torch.from_numpy(rows), out=torch.from_numpy(taken)
         )
-        return convert.from_array(taken, slot.field.dtype)
+        return from_array(taken, slot.field.dtype)
 
     def write(self, index: Any, values: Any) -> None:
         """Write to the rows at a NumPy index. Nothing is written unless every field fits."""
         if self._readonly:
-            _ = self.handle.writer
+            self.handle.writer()  # Raises.
         if self._counter[0] != self._seen:
             self.refresh()
         if type(values) is TensorDict or type(values) is dict:
@@ -208,7 +206,7 @@ class Fields:
 
     def _fitted(self, path: FieldPath, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
         slot = self.slots[path]
-        array = convert.as_array(checks.as_tensor(path, value, slot.dtype))
+        array = as_array(checks.as_tensor(path, value, slot.dtype))
         if all(
             array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)
         ):
@@ -223,13 +221,16 @@ class Fields:
                 f"fields {listed([shown(field.path) for field in fields])} were not found in the "
                 f"buffer's schema, which has: {listed(list(self._by_name), 30)}"
             )
-        core = self.handle.writer.core
-        with core.locks.buffers:
+        engine = self.handle.writer()
+
+        def add() -> None:
             record = self.refresh()  # Another process may have won the race.
             if new := [field for field in fields if field.path not in self.slots]:
                 checks.check_names([field.path for field in (*record.fields, *new)])
-                buffer_files.add_fields(core, self.partition, record, new)
+                buffer_files.add_fields(engine, self.partition, record, new)
                 self.refresh()
+
+        engine.locks.buffers.run(add)
 
 
 def _inferred(
@@ -248,24 +249,23 @@ def _wrong_shape(path: FieldPath, shape: Sequence[int], wanted: str) -> InvalidI
     return InvalidInputError(f"field {shown(path)!r} was given shape {list(shape)}, and {wanted}")
 
 
+def _dimensions_taken(index: Any) -> int:
+    if isinstance(index, np.ndarray) and index.dtype == bool:
+        return index.ndim
+    return 0 if index is None or index is ... else 1
+
+
 def numpy_index(index: Any, dimensions: int) -> Any:
     """An index of the batch dimensions, in a form that means the same on a field's array."""
     if type(index) is int or type(index) is slice:
         return index
     if isinstance(index, tuple):
         parts = [numpy_index(part, dimensions) for part in index]
-        used = sum(
-            part.ndim
-            if isinstance(part, np.ndarray) and part.dtype.kind == "b"
-            else part is not None
-            for part in parts
-            if part is not ...
-        )
-        return tuple(
-            p
-            for part in parts
-            for p in ([slice(None)] * (dimensions - used) if part is ... else [part])
-        )
+        if not any(part is ... for part in parts):
+            return tuple(parts)
+        at = next(at for at, part in enumerate(parts) if part is ...)
+        rest = dimensions - sum(map(_dimensions_taken, parts))
+        return (*parts[:at], *[slice(None)] * rest, *parts[at + 1 :])
     if index is ... or index is None:
         return index
     array = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
@@ -273,4 +273,6 @@ def numpy_index(index: Any, dimensions: int) -> Any:
         raise InvalidTypeError(
             f"rows are chosen by an int, a slice, or a list or tensor of them, not {brief(index)}"
         )
-    return array if array.dtype == bool else array.astype(np.int64) if array.ndim else int(array)
+    if array.dtype == bool:
+        return array
+    return array.astype(np.int64) if array.ndim else int(array)

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from tqlite.buffers import checks
 from tqlite.buffers.fields import Fields, numpy_index
 from tqlite.engine import buffer_files
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import ClosedError
 from tqlite.tensors import private
 
@@ -74,30 +74,23 @@ class BufferTensorDict(TensorDict):
         return True
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if not (
-            self._landed(slice(None), {index: value})
-            if is_name(index)
-            else self._landed(index, value)
-        ):
+        rows, values = (slice(None), {index: value}) if is_name(index) else (index, value)
+        if not self._landed(rows, values):
             super().__setitem__(index, value)
 
     def set(self, key: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self
-            if self._landed(slice(None), {key: item})
-            else super().set(key, item, *args, **kwargs)
-        )
+        if self._landed(slice(None), {key: item}):
+            return self
+        return super().set(key, item, *args, **kwargs)
 
     def set_(self, key: Any, item: Any, **kwargs: Any) -> Any:
         return self if self._landed(slice(None), {key: item}) else super().set_(key, item, **kwargs)
 
     def set_at_(self, key: Any, value: Any, index: Any, **kwargs: Any) -> Any:
         new = self._fields is not None and self.get(key, None) is None
-        return (
-            self
-            if new and self._landed(index, {key: value})
-            else super().set_at_(key, value, index, **kwargs)
-        )
+        if new and self._landed(index, {key: value}):
+            return self
+        return super().set_at_(key, value, index, **kwargs)
 
     def update(self, input_dict_or_td: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("keys_to_update") and self._landed(slice(None), input_dict_or_td):

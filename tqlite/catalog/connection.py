@@ -30,9 +30,8 @@ _PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
 _PATIENCE = 10.0
 
 
-class Source(NamedTuple):
-    """A catalog file, and how to open it. A `COPY` is private, and made again if `stamp`
-    changes."""
+class CatalogFile(NamedTuple):
+    """And how to open it. A `COPY` is private, and made again if `stamp` changes."""
 
     path: str
     mode: str
@@ -84,49 +83,50 @@ def explained(error: sqlite3.Error, path: str) -> TqliteError:
 
 
 class Catalog:
-    """Runs functions in transactions. They call no user code and fetch every row that they
-    ask for."""
+    """Runs functions in transactions. They call no user code, and leave no row unfetched."""
 
     def __init__(self, repair: Callable[[Database], None]) -> None:
         self.lock = threading.Lock()
         self._repair = repair
         self._db: Database | None = None
-        self._source: Source | None = None
+        self._file: CatalogFile | None = None
         self._durable: bool | None = None
 
-    def read(self, source: Source, query: Callable[..., T], *args: Any) -> T:
+    def read(self, file: CatalogFile, query: Callable[..., T], *args: Any) -> T:
         """Run `query(db, *args)` on one consistent state."""
         deadline = None
         while True:
             with self.lock:
                 try:
-                    return self._run(source, "BEGIN", query, args)
+                    return self._run(file, "BEGIN", query, args)
                 except sqlite3.Error as error:
                     deadline = deadline or time.monotonic() + _PATIENCE
-                    passing = source.mode == READ and any(word in str(error) for word in _PASSING)
+                    passing = file.mode == READ and any(word in str(error) for word in _PASSING)
                     if not passing or time.monotonic() > deadline:
-                        raise explained(error, source.path) from error
+                        raise explained(error, file.path) from error
                     self.disconnect()
             time.sleep(0.002)
 
-    def write(self, source: Source, change: Callable[[Database], T], *, durable: bool) -> T:
+    def write(self, file: CatalogFile, change: Callable[[Database], T], *, durable: bool) -> T:
         """Run and commit `change(db)`. The caller holds the commit lock.
 
-        That lock spans the commit and its checkpoint, which SQLite before 3.51.3 needs in order
-        not to lose a commit (the WAL-reset bug). It also means that nobody polls a busy database.
+        That lock spans the commit and the log's checkpoint, which SQLite before 3.51.3 needs in
+        order not to lose a commit (the WAL-reset bug). So nobody polls a busy database, either.
         """
         with self.lock:
             try:
-                db = self._connected(source)
+                db = self._connected(file)
                 if durable != self._durable:
                     db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                     self._durable = durable
-                return self._run(source, "BEGIN IMMEDIATE", change, ())
+                return self._run(file, "BEGIN IMMEDIATE", change, ())
             except sqlite3.Error as error:
-                raise explained(error, source.path) from error
+                raise explained(error, file.path) from error
 
-    def _run(self, source: Source, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
-        db = self._connected(source)
+    def _run(
+        self, file: CatalogFile, begin: str, work: Callable[..., T], args: tuple[Any, ...]
+    ) -> T:
+        db = self._connected(file)
         try:
             db.execute(begin)
             result = work(db, *args)
@@ -136,11 +136,11 @@ class Catalog:
             db.rollback()
             raise
 
-    def checkpoint(self, source: Source, *, vacuum: bool = False) -> None:
+    def empty_log(self, file: CatalogFile, *, vacuum: bool = False) -> None:
         """Empty the log, unless a reader needs it, and return free pages. Needs the commit lock."""
         with self.lock:
             try:
-                db = self._connected(source)
+                db = self._connected(file)
                 if vacuum:
                     db.executescript("PRAGMA incremental_vacuum")
                 db.execute("PRAGMA busy_timeout = 0")
@@ -149,39 +149,39 @@ class Catalog:
                 finally:
                     db.execute("PRAGMA busy_timeout = 60000")
             except sqlite3.Error as error:
-                raise explained(error, source.path) from error
+                raise explained(error, file.path) from error
 
-    def _connected(self, source: Source) -> Database:
-        if self._db is not None and source == self._source:
+    def _connected(self, file: CatalogFile) -> Database:
+        if self._db is not None and file == self._file:
             return self._db
         self.disconnect()
-        db = _private_copy(source.path) if source.mode == COPY else _connect(*source[:2])
+        db = _private_copy(file.path) if file.mode == COPY else _connect(*file[:2])
         try:
             db.executescript(
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
                 "PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 8388608"
             )
-            tables.check(db, source.path)
-            if source.mode == COPY:
+            tables.check(db, file.path)
+            if file.mode == COPY:
                 self._repair(db)
         except BaseException:
-            _close(db, source)
+            _close(db, file)
             raise
-        self._db, self._source, self._durable = db, source, None
+        self._db, self._file, self._durable = db, file, None
         return db
 
     def disconnect(self) -> None:
         """Close the connection until the next use. The caller holds `lock`."""
         db, self._db = self._db, None
-        if db is not None and self._source is not None:
-            _close(db, self._source)
+        if db is not None and self._file is not None:
+            _close(db, self._file)
 
 
-def _close(db: Database, source: Source) -> None:
-    """Close without the checkpoint, outside our lock, and the clean-up that a last writer does."""
+def _close(db: Database, file: CatalogFile) -> None:
+    """Close without emptying and removing the log, as a last writer would outside our lock."""
     with contextlib.ExitStack() as stack, contextlib.suppress(sqlite3.Error):
-        if source.mode == WRITE:
-            witness = stack.enter_context(contextlib.closing(_connect(source.path, "mode=ro")))
+        if file.mode == WRITE:
+            witness = stack.enter_context(contextlib.closing(_connect(file.path, "mode=ro")))
             stack.callback(db.close)
             witness.execute("PRAGMA user_version").fetchall()
     db.close()

@@ -1,19 +1,17 @@
-"""The catalog's tables. docs/format.md describes them."""
+"""The catalog's tables."""
 
 import sqlite3
 import uuid
 
 from tqlite.errors import DamagedError, FormatError
+from tqlite.values.batch import ID_BITS
 
 FORMAT = 1
 APPLICATION = int.from_bytes(b"tqlt", "big")
 
-# A row's number is its partition's id above its sample id, so a partition is one range of the
-# table, in first-put order, with no index to maintain.
-ID_BITS = 40
-ID_MASK = (1 << ID_BITS) - 1
 MAX_PARTITION = (1 << (63 - ID_BITS)) - 2
 
+# On disk, kept samples are called "cleared" and schemas "layouts".
 LIVE, KEPT = "samples", "cleared"
 
 _ROWS = """(row INTEGER PRIMARY KEY, part INTEGER, key TEXT, version INTEGER,
@@ -43,11 +41,6 @@ STATEMENTS = (
 )
 
 
-def rows_of(partition: int) -> tuple[int, int]:
-    """The first and last row number that a partition can have."""
-    return partition << ID_BITS, (partition << ID_BITS) | ID_MASK
-
-
 def create(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA auto_vacuum = INCREMENTAL")
     db.execute("BEGIN")
@@ -68,7 +61,7 @@ def check(db: sqlite3.Connection, path: str) -> None:
             f"{path} has format {version}, which is newer than this tqlite reads ({FORMAT}); "
             "upgrade tqlite"
         )
-    found = db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL").fetchall()
-    own = {sql for (sql,) in found if not sql.startswith("CREATE TABLE sqlite_stat")}
-    if (application, version, own) != (APPLICATION, FORMAT, set(STATEMENTS)):
+    rows = db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL").fetchall()
+    statements = {sql for (sql,) in rows if not sql.startswith("CREATE TABLE sqlite_stat")}
+    if (application, version, statements) != (APPLICATION, FORMAT, set(STATEMENTS)):
         raise DamagedError(f"the catalog {path} is damaged: its tables are not tqlite's")

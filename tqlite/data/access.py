@@ -6,7 +6,8 @@ from typing import Any
 
 from tqlite.disk import arena
 from tqlite.disk.locks import Pin, check_identity, identity_of
-from tqlite.disk.segments import Mapped, Reader
+from tqlite.disk.memory import MappedSegments
+from tqlite.disk.reader import Reader
 from tqlite.errors import DamagedError
 
 MAX_MAPPED = 8192  # Of the 65,530 mappings that Linux allows. More go through the reader's cache.
@@ -16,10 +17,11 @@ class Access:
     def __init__(
         self, directory: str, segments: dict[int, int], *, local: bool, verify: bool
     ) -> None:
-        self.directory, self.segments, self.verify = directory, segments, verify
+        self.directory, self.segments = directory, segments
         self.reader = Reader(directory, local=local)
+        self._verify = verify
         self.direct = local and not verify and len(segments) <= MAX_MAPPED
-        self.mapped: Mapped = {}
+        self._mapped = self.reader.mapped()
         self._identity = identity_of(directory)
         self._pin: Pin | None = Pin(directory, segments)
         self._pid = os.getpid()
@@ -27,7 +29,13 @@ class Access:
 
     def __getstate__(self) -> dict[str, Any]:
         reader = Reader(self.directory, local=self.reader.local)
-        return {**vars(self), "reader": reader, "mapped": {}, "_pin": None, "_pid": 0}
+        return {**vars(self), "reader": reader, "_mapped": reader.mapped(), "_pin": None, "_pid": 0}
+
+    def mapped(self) -> MappedSegments | None:
+        """What to copy values from, or None if each is to be checked."""
+        if self.direct:
+            return self._mapped
+        return None if self._verify else self.reader.mapped()
 
     def hold(self) -> None:
         """Pin the segments in this process too, if it is a worker."""

@@ -10,10 +10,9 @@ from tqlite.data.access import Access
 from tqlite.data.selection import Selection
 from tqlite.data.sources import Source, Style, field_source, tag_source
 from tqlite.data.views import Pick
-from tqlite.disk.memory import Ints
-from tqlite.disk.segments import raw_sizes
 from tqlite.errors import InvalidInputError, brief
-from tqlite.tensors import decode
+from tqlite.tensors.assemble import SharedOffsets
+from tqlite.values.extents import Ints
 from tqlite.values.names import FieldPath, nest, shown
 
 _READ_AHEAD_BYTES = 1 << 20
@@ -35,7 +34,7 @@ class _Lengths(Source):
     def rows(self, positions: Ints) -> list[Any]:
         return [torch.tensor(length, device="cpu") for length in self._lengths[positions].tolist()]
 
-    def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
+    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         return torch.from_numpy(self._lengths[positions])
 
 
@@ -52,40 +51,29 @@ class Batcher:
         self._recipe = asked, access, style, allow_pickle
         selection.check_complete(asked)
         self._fields = [
-            (
-                pick.name,
-                field_source(selection, pick, access, style, allow_pickle),
-            )
+            (pick.name, field_source(selection, pick, access, style, allow_pickle))
             for pick in selection.picks(asked)
         ]
-        named = [
-            *self._fields,
-            *(((name,), tag_source(texts, allow_pickle)) for name, texts in selection.tags.items()),
-        ]
+        named = list(self._fields)
+        for name, texts in selection.tags.items():
+            named.append(((name,), tag_source(texts, allow_pickle)))
         if style.with_keys:
             named.append((("_key",), _Keys(selection)))
-        if style.with_lengths:
-            named += [
-                (("_lengths", *name), _Lengths(s.lengths))
-                for name, s in self._fields
-                if s.lengths is not None
-            ]
-        _check_names([name for name, _ in named])
+        for path, source in self._fields:
+            if style.with_lengths and source.lengths is not None:
+                named.append((("_lengths", *path), _Lengths(source.lengths)))
         self._names, self._sources = [name for name, _ in named], [source for _, source in named]
-        self._flat = (
-            [name[0] for name in self._names]
-            if all(len(name) == 1 for name in self._names)
-            else None
-        )
+        _check_names(self._names)
+        is_flat = all(len(name) == 1 for name in self._names)
+        self._flat = [name[0] for name in self._names] if is_flat else None
         self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
         total = sum(
-            int(raw_sizes(extents, field.itemsize).sum())
+            int(extents.raw_sizes(field.itemsize).sum())
             for stored in selection.fields.values()
             for field, extents in zip(stored.fields, stored.extents, strict=True)
         )
-        self.read_ahead = max(
-            1, min(_READ_AHEAD_ROWS, _READ_AHEAD_BYTES * len(selection) // max(1, total))
-        )
+        rows_that_fit = _READ_AHEAD_BYTES * len(selection) // max(1, total)
+        self.read_ahead = max(1, min(_READ_AHEAD_ROWS, rows_that_fit))
 
     def first(self, count: int) -> "Batcher":
         if count >= len(self.selection):
@@ -99,8 +87,8 @@ class Batcher:
         return {**tree, "_lengths": {}} if self._no_lengths else tree
 
     def batch(self, positions: Ints) -> dict[str, Any]:
-        assembler = decode.Assembler()
-        return self._dict([source.batch(positions, assembler) for source in self._sources])
+        offsets: SharedOffsets = {}
+        return self._dict([source.batch(positions, offsets) for source in self._sources])
 
     def samples(self, positions: Ints) -> list[dict[str, Any]]:
         with torch.inference_mode(False):  # They are read ahead, and may be used outside that mode.

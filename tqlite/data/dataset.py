@@ -10,11 +10,11 @@ from torch.utils import data
 
 from tqlite.data import workers
 from tqlite.data.batching import Batcher
-from tqlite.data.order import check_count
 from tqlite.data.reading import Reading, Transform
 from tqlite.data.selection import Snapshot
 from tqlite.data.shares import Share
 from tqlite.errors import InvalidTypeError, NeverStopping, brief
+from tqlite.values.names import check_count
 
 
 class Dataset(data.IterableDataset[Any]):

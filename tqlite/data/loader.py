@@ -15,9 +15,9 @@ from typing import Any
 
 from tqlite.data.dataset import Dataset
 from tqlite.data.devices import Mover, check_device, size_of
-from tqlite.data.order import check_count
 from tqlite.data.stats import Histogram, LoaderStats, Totals
 from tqlite.errors import InvalidTypeError
+from tqlite.values.names import check_count
 
 log = logging.getLogger("tqlite")
 

@@ -5,7 +5,6 @@ after any number of steps the ranks together have consumed the start of the list
 """
 
 import heapq
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,21 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.errors import InvalidInputError, brief, listed
+from tqlite.values.names import check_choice, check_count
 
 TAILS = ("even", "drop", "exact")
 
 _BATCHES_A_POOL = 100  # Sorted together: enough for little padding, few enough to stay random.
 
 Array = NDArray[Any]
-
-
-def check_count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise InvalidInputError(
-            f"{name} must be an integer of at least {least}, not {brief(value)}"
-        )
-    return int(value)
 
 
 @dataclass(frozen=True)
@@ -41,8 +32,7 @@ class Sharding:
         for name in ("batch_size", "max_tokens"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name), 1))
-        if self.tail not in TAILS:
-            raise InvalidInputError(f"tail must be one of {listed(TAILS)}, not {brief(self.tail)}")
+        check_choice("tail", self.tail, TAILS)
 
     @property
     def batched(self) -> bool:
@@ -59,14 +49,15 @@ class Shuffle:
 
     def permutation(self, count: int, epoch: int, use: int = 0) -> Array:
         order = np.arange(count)
-        if (
-            self.on
-        ):  # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
-            words = [
-                number >> shift & 0xFFFFFFFF for number in (self.seed, epoch) for shift in (0, 32)
-            ]
-            np.random.RandomState([*words, use]).shuffle(order)
+        if self.on:
+            # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
+            words = [*_halves(self.seed), *_halves(epoch), use]
+            np.random.RandomState(words).shuffle(order)
         return order
+
+
+def _halves(number: int) -> tuple[int, int]:
+    return number & 0xFFFFFFFF, (number >> 32) & 0xFFFFFFFF
 
 
 class Plan(NamedTuple):
@@ -80,9 +71,8 @@ class Plan(NamedTuple):
 
     def after(self, steps: int) -> Array:
         """The samples that no rank has seen once each has taken `steps` steps."""
-        return self.order[
-            self.bounds[min(steps * self.world_size, len(self.bounds) - 1)] : self.distinct
-        ]
+        taken = min(steps * self.world_size, len(self.bounds) - 1)
+        return self.order[self.bounds[taken] : self.distinct]
 
 
 def plan_epoch(
@@ -111,11 +101,8 @@ def _plan(
         batches = _bucketed(rows, lengths, sharding.max_tokens, sharding.batch_size or count)
         batches = [batches[at] for at in shuffle.permutation(len(batches), epoch, use)]
         rows, sizes = np.concatenate(batches), np.array([len(batch) for batch in batches])
-        sizes = (
-            sizes[: len(sizes) // world * world]
-            if sharding.tail == "drop"
-            else _split(sizes, world)
-        )
+        whole_steps = len(sizes) // world * world
+        sizes = sizes[:whole_steps] if sharding.tail == "drop" else _split(sizes, world)
     if sharding.tail == "even" and (short := -len(sizes) % world):
         rows = np.concatenate([rows, np.resize(rows[:short], short)])
         sizes = np.concatenate([sizes, np.ones(short, np.int64)])

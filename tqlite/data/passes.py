@@ -13,12 +13,10 @@ import numpy as np
 
 from tqlite.data.order import Sharding, Shuffle
 from tqlite.data.selection import Snapshot
-from tqlite.disk.memory import Ints
 from tqlite.errors import InvalidInputError
+from tqlite.values.extents import Ints
 
-Taken = tuple[
-    tuple[Sharding, int], ...
-]  # The steps taken in an epoch, under each sharding in turn.
+Taken = tuple[tuple[Sharding, int], ...]  # The steps of an epoch, under each sharding in turn.
 
 
 class Turns(NamedTuple):
@@ -113,9 +111,7 @@ class Passes:
         self._go_to(max(0, number + self._offset))
 
     def load(self, start: Start) -> None:
-        if (
-            start.restored and self._offset is not None
-        ):  # Accelerate has numbered this pass already.
+        if start.restored and self._offset is not None:  # Accelerate has numbered this pass.
             self._offset += start.epoch - self.next.epoch
         else:
             self._offset = None

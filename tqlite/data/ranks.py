@@ -5,8 +5,8 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from tqlite.data.order import check_count
 from tqlite.errors import InvalidInputError
+from tqlite.values.names import check_count
 
 
 def has_group() -> bool:

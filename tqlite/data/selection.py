@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tqlite.catalog import bulk, queries
+from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
-from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
-from tqlite.disk.memory import Ints
-from tqlite.disk.segments import CHECKSUM_MASK, HEAD, OFFSET, SHAPE, SIZE
-from tqlite.engine.handle import Handle
-from tqlite.engine.scans import find_partition
-from tqlite.errors import FieldNotFoundError, InvalidInputError, KeyNotFoundError, brief, listed
+from tqlite.engine.engine import Handle
+from tqlite.errors import FieldNotFoundError, InvalidInputError, brief
 from tqlite.tensors import tagging
 from tqlite.values import tags
-from tqlite.values.layouts import Column, Field, Table
+from tqlite.values.batch import Batch, Column, joined_columns, keys_not_found
+from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath, shown
+from tqlite.values.schema import Field, selected
 
 log = logging.getLogger("tqlite")
 
@@ -39,57 +37,46 @@ class Snapshot(NamedTuple):
     digest: str
 
 
-class Stored(NamedTuple):
-    """One field across a selection. A sample's extent is row `place` of the array for its
-    `kind`."""
+class FieldExtents(NamedTuple):
+    """One field across a selection. A sample's extent is row `place` of those for its `kind`."""
 
     fields: list[Field]
-    extents: list[Ints]
-    kind: (
-        Ints | None
-    )  # -1 where a sample lacks the field. None: all have it, in one dtype and rank.
+    extents: list[Extents]
+    # -1 where a sample lacks the field. None if all have it, in one dtype and ndim.
+    kind: Ints | None
     place: Ints | None
 
     @classmethod
-    def of(cls, parts: Sequence[tuple[Field, Ints, Ints]], count: int) -> "Stored":
-        """From (field, positions, extents), with positions ascending within each field."""
-        fields = sorted({field for field, positions, _ in parts if len(positions)})
-        extents = [np.concatenate([e for f, _, e in parts if f == field]) for field in fields]
-        if len(fields) == 1 and len(extents[0]) == count:
+    def of(cls, parts: Sequence[Column], count: int) -> "FieldExtents":
+        columns = joined_columns(parts, count)
+        fields, extents = [c.field for c in columns], [c.extents for c in columns]
+        if columns and columns[0].rows is None:
             return cls(fields, extents, None, None)
         kind, place = np.full(count, -1), np.zeros(count, np.int64)
-        for number, field in enumerate(fields):
-            positions = np.concatenate([p for f, p, _ in parts if f == field])
-            kind[positions], place[positions] = number, np.arange(len(positions))
+        for number, column in enumerate(columns):
+            kind[column.rows], place[column.rows] = number, np.arange(len(column.extents))
         return cls(fields, extents, kind, place)
 
     def columns(self, positions: Ints) -> list[Column]:
         if self.kind is None or self.place is None:
-            return [Column(self.fields[0], None, self.extents[0].take(positions, 0))]
-        kinds, places = self.kind[positions], self.place[positions]
-        each = [np.flatnonzero(kinds == number) for number in range(len(self.fields))]
-        found = zip(self.fields, each, self.extents, strict=True)
-        return [
-            Column(field, rows, extents[places[rows]])
-            for field, rows, extents in found
-            if len(rows)
-        ]
+            return [Column(self.fields[0], None, self.extents[0].take(positions))]
+        kinds, places, columns = self.kind[positions], self.place[positions], []
+        for number, field in enumerate(self.fields):
+            if len(rows := np.flatnonzero(kinds == number)):
+                columns.append(Column(field, rows, self.extents[number].take(places[rows])))
+        return columns
 
     def shapes(self) -> Ints:
-        """Of a field that every sample has, in one rank."""
+        """Of a field that every sample has, in one ndim."""
         if self.kind is None:
-            return self.extents[0][:, SHAPE:]
-        shapes = np.empty((len(self.kind), self.fields[0].rank), np.int64)
+            return self.extents[0].shapes
+        shapes = np.empty((len(self.kind), self.fields[0].ndim), np.int64)
         for _, rows, extents in self.columns(np.arange(len(self.kind))):
-            shapes[rows] = extents[:, SHAPE:]
+            shapes[rows] = extents.shapes
         return shapes
 
-    def take(self, positions: Ints) -> "Stored":
-        everyone = np.arange(len(positions))
-        parts = [
-            (f, everyone if rows is None else rows, e) for f, rows, e in self.columns(positions)
-        ]
-        return Stored.of(parts, len(positions))
+    def take(self, positions: Ints) -> "FieldExtents":
+        return FieldExtents.of(self.columns(positions), len(positions))
 
 
 @dataclass
@@ -98,7 +85,7 @@ class Selection:
     version: int  # Of the catalog that it was read from.
     shapes: str
     keys: Texts
-    fields: dict[FieldPath, Stored]
+    fields: dict[FieldPath, FieldExtents]
     tags: dict[str, Texts]  # Each sample's value, as `tags.value_texts` gives it.
 
     def __len__(self) -> int:
@@ -126,7 +113,7 @@ class Selection:
             return [Pick(path, path, None) for path in sorted(self.fields)]
         picks = []
         for name, path, index in asked:
-            leaves = [leaf for leaf in sorted(self.fields) if leaf[: len(path)] == path] or [path]
+            leaves = selected(sorted(self.fields), [path]) or [path]
             picks += [Pick(name + leaf[len(path) :], leaf, index) for leaf in leaves]
         return picks
 
@@ -153,17 +140,11 @@ class Selection:
         """The segments that hold its values, and the size that each must have."""
         sizes: dict[int, int] = {}
         for extents in (extents for stored in self.fields.values() for extents in stored.extents):
-            filled = extents[:, SIZE] > 0
-            numbers, ends = (
-                extents[filled, HEAD] >> 32,
-                (extents[:, OFFSET] + extents[:, SIZE])[filled],
-            )
-            starts = np.flatnonzero(
-                np.diff(numbers, prepend=numbers[:1] - 1)
-            )  # Of runs in one segment.
-            for number, end in zip(
-                numbers[starts].tolist(), np.maximum.reduceat(ends, starts).tolist(), strict=True
-            ):
+            filled = extents.sizes > 0
+            numbers, ends = extents.segments[filled], (extents.offsets + extents.sizes)[filled]
+            starts = np.flatnonzero(np.diff(numbers, prepend=-1))  # Of runs in one segment.
+            last_ends = np.maximum.reduceat(ends, starts)
+            for number, end in zip(numbers[starts].tolist(), last_ends.tolist(), strict=True):
                 sizes[number] = max(sizes.get(number, 0), end)
         return sizes
 
@@ -179,81 +160,66 @@ class Selection:
             digest.update(json.dumps(stored.fields).encode())
             digest.update(b"" if stored.kind is None else stored.kind.data)
             for extents in stored.extents:
-                digest.update((extents[:, HEAD] & CHECKSUM_MASK).data)
-                digest.update(extents[:, SHAPE:].tobytes())
+                digest.update(extents.checksums.data)
+                digest.update(extents.shapes.tobytes())
         return Snapshot(len(self), digest.hexdigest()[:32])
 
 
-class _Page(NamedTuple):
-    numbers: Ints
-    keys: Texts
-    tags: str | None
-    columns: list[Column]
-
-
-def _pages(db: Database, query: Query) -> tuple[int, str, list[_Page]]:
-    """Packed small, because filters are users' code and must wait until the transaction is over."""
-    partition = find_partition(db, query.partition, cleared=query.cleared)
-    pages = []
-    for table in (LIVE, KEPT) if query.cleared else (LIVE,):
-        found = bulk.pages(db, partition.id, table, tags=bool(query.tests or query.tags))
-        if query.keys is not None:
-            found = _pages_by_keys(db, partition.id, table, list(dict.fromkeys(query.keys)))
-        pages += [
-            _Page(p.numbers, Texts.of(p.keys), p.tags, _columns(p.table, query)) for p in found
-        ]
-    return queries.version(db), partition.shapes, pages
-
-
-def _pages_by_keys(db: Database, part: int, table: str, keys: list[str]) -> Iterator[bulk.Page]:
-    for at in range(0, len(keys), queries.PAGE):
-        rows = queries.by_keys(db, part, keys[at : at + queries.PAGE], table)
-        yield bulk.Page(
-            np.array(rows.numbers, np.int64), rows.keys, ",".join(rows.tags), rows.table()
-        )
-
-
-def _columns(table: Table, query: Query) -> list[Column]:
-    paths = table.all_paths()
-    if query.picks is not None:
-        paths = [
-            leaf
-            for leaf in paths
-            if any(leaf[: len(pick.path)] == pick.path for pick in query.picks)
-        ]
-    return [c._replace(extents=c.extents.copy()) for path in paths for c in table.columns(path)]
+def _batches(db: Database, query: Query) -> Iterator[Batch]:
+    [partition] = reads.chosen_partitions(db, query.partition, kept=query.cleared)
+    parts = reads.Parts(tags=bool(query.tests or query.tags))
+    for table in reads.tables_for(kept=query.cleared):
+        if query.keys is None:
+            yield from reads.pages(reads.within(db), partition, reads.Scope((table,)), parts)
+        else:
+            yield reads.by_keys(db, partition, list(dict.fromkeys(query.keys)), table, parts)
 
 
 def select(handle: Handle, query: Query) -> Selection:
     """The samples that pass the filters. The caller has pinned every segment."""
-    version, shapes, pages = handle.read(_pages, query)
-    parts: dict[FieldPath, list[tuple[Field, Ints, Ints]]] = {}
+    asked = None if query.picks is None else [pick.path for pick in query.picks]
+    columns: dict[FieldPath, list[Column]] = {}
+    numbers: list[Ints] = []
+    keys: list[Texts] = []
+    tag_batches: list[Batch] = []
+
+    def read(db: Database) -> tuple[int, str]:
+        """It packs what it reads, because filters are users' code and wait until it is over."""
+        for parts in (columns, numbers, keys, tag_batches):
+            parts.clear()  # A read may be tried again.
+        count = 0
+        for batch in _batches(db, query):
+            for column in batch.all_columns(selected(batch.all_paths(), asked)):
+                placed = Column(column.field, column.positions + count, column.extents.copy())
+                columns.setdefault(column.field.path, []).append(placed)
+            numbers.append(np.array(batch.numbers, np.int64))
+            keys.append(Texts.of(batch.keys))
+            tag_batches.append(batch.only_tags())
+            count += len(batch)
+        return reads.version(db), reads.partition(db, query.partition).shapes
+
+    version, shapes = handle.read(read)
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
-    matches, count = [np.zeros(0, bool)], 0
-    for page in pages:
-        decoded = (
-            tags.decode_joined(page.tags, len(page.numbers)) if query.tests or query.tags else []
-        )
-        match = np.ones(len(page.numbers), bool)
-        opened = tagging.opened_where_possible(decoded, handle.options) if query.tests else []
+    matches = [np.zeros(0, bool)]
+    while tag_batches:
+        batch = tag_batches.pop(0)
+        match = np.ones(len(batch), bool)
+        opened = tagging.opened_where_possible(batch.tags, handle.options) if query.tests else []
         for test in query.tests:
             match[match] = [bool(test(opened[at])) for at in np.flatnonzero(match).tolist()]
-        for name, found in values.items():
-            found.append(Texts.of(tags.value_texts(decoded, name)))
-        for field, rows, extents in page.columns:
-            positions = np.arange(count, count + len(match)) if rows is None else rows + count
-            parts.setdefault(field.path, []).append((field, positions, extents))
+        for name, texts in values.items():
+            texts.append(Texts.of(tags.value_texts(batch.tags, name)))
         matches.append(match)
-        count += len(match)
+    count = sum(map(len, numbers))
     everything = Selection(
         query.partition,
         version,
         shapes,
-        Texts.concatenated([page.keys for page in pages]),
-        {path: Stored.of(found, count) for path, found in parts.items()},
-        {name: Texts.concatenated(found) for name, found in values.items()},
+        Texts.concatenated(keys),
+        {path: FieldExtents.of(parts, count) for path, parts in columns.items()},
+        {name: Texts.concatenated(texts) for name, texts in values.items()},
     )
-    order = _in_order(everything, query, [page.numbers for page in pages])
+    order = _in_order(everything, query, numbers)
     chosen = everything.take(order[np.concatenate(matches)[order]])
     return _complete(chosen, query) if query.skip_missing else chosen
 
@@ -263,18 +229,15 @@ def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
     order = np.concatenate([np.zeros(0, np.int64), *numbers]).argsort(kind="stable")
     if query.keys is None:
         return order
-    found = everything.keys.at(order)
-    if absent := sorted(set(query.keys).difference(found)):
+    present = everything.keys.at(order)
+    if absent := sorted(set(query.keys).difference(present)):
         if not query.skip_missing:
-            raise KeyNotFoundError(
-                f"keys {listed(absent)} were not found in partition {brief(query.partition)}; "
-                f"{_SKIP_HINT}"
-            )
+            raise keys_not_found(query.partition, absent, (), f"; {_SKIP_HINT}")
         log.warning(
             "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
         )
     samples: dict[str, list[int]] = {}  # Several, where a key was cleared, kept and used again.
-    for key, position in zip(found, order.tolist(), strict=True):
+    for key, position in zip(present, order.tolist(), strict=True):
         samples.setdefault(key, []).append(position)
     return np.array([at for key in query.keys for at in samples.get(key, ())], np.int64)
 

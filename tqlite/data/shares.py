@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.data import board, order
 from tqlite.data.access import Access
 from tqlite.data.batching import Batcher
@@ -22,7 +22,7 @@ from tqlite.data.selection import Selection, Snapshot, empty, select
 from tqlite.data.sources import Style
 from tqlite.data.views import Query
 from tqlite.disk.locks import Pin
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import InvalidInputError, SnapshotError
 
 log = logging.getLogger("tqlite")
@@ -61,7 +61,7 @@ def agreed_batcher(
             selection = _caught_up(handle, query, selection, chosen)
             count = min(len(selection), chosen.samples)
         selection = selection.take(np.arange(count))
-        options, local = handle.options, handle.core.reader.local
+        options, local = handle.options, handle.engine.reader.local
         access = Access(handle.path, selection.segments(), local=local, verify=options.verify)
     if wanted is not None and selection.snapshot() != wanted:
         raise changed("the snapshot", query.partition)
@@ -74,7 +74,7 @@ def _caught_up(handle: Handle, query: Query, selection: Selection, chosen: Offer
         return selection
 
     def awaited() -> str | None:
-        behind = handle.read(queries.version) < chosen.version
+        behind = handle.read(reads.version) < chosen.version
         return f"the {chosen.samples} samples that another rank has" if behind else None
 
     board.wait_for(awaited, "Flush the writer, or bring every copy of the store up to date")

@@ -1,5 +1,6 @@
 """One delivered field or tag of a dataset. Its layout is decided once, from the whole snapshot."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,15 +14,16 @@ from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick
 from tqlite.data.windows import Window
-from tqlite.disk import memory
-from tqlite.disk.memory import Data, Ints
-from tqlite.disk.segments import SHAPE, SIZE, raw_sizes
+from tqlite.disk.memory import Located, Windows
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError, InvalidInputError, brief
-from tqlite.tensors import convert, decode, fetch, tagging
-from tqlite.values import lists, shapes as seen_shapes, tags
-from tqlite.values.layouts import OBJECT, Column, Field
-from tqlite.values.names import shown
+from tqlite.tensors import assemble, tagging
+from tqlite.tensors.assemble import SharedOffsets
+from tqlite.values import dtypes, lists, tags
+from tqlite.values.batch import Column
+from tqlite.values.extents import Data, Ints, uniform
+from tqlite.values.names import check_choice, shown
+from tqlite.values.schema import Field
 
 _NUMBERS = (bool, int, float)
 _NUMBERS_A_RUN, _LISTS_A_RUN = 1 << 16, 256
@@ -30,25 +32,25 @@ _NUMBERS_A_RUN, _LISTS_A_RUN = 1 << 16, 256
 @dataclass(frozen=True)
 class Style:
     layout: str
-    pad_value: decode.PadValue
+    pad_value: assemble.PadValue
     with_keys: bool
     with_lengths: bool
     by_tokens: bool  # Batches are made by `max_tokens`, which needs lengths.
 
     def __post_init__(self) -> None:
-        decode.check_layout(self.layout, ("auto", *decode.LAYOUTS))
+        check_choice("layout", self.layout, ("auto", *assemble.LAYOUTS))
 
 
 class Source:
     """Values that have no layout: a batch of them is a list."""
 
-    lengths: Ints | None = None  # Of each row, if the rows are tensors of rank one or more.
+    lengths: Ints | None = None  # Of each row, if the rows are tensors with a dimension.
     ragged = False
 
     def rows(self, positions: Ints) -> list[Any]:
         raise NotImplementedError
 
-    def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
+    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         return self.rows(positions)
 
 
@@ -100,7 +102,7 @@ class NumberSource(Source):
         by_kind = bits.astype(bool), bits, bits.view(np.float64)
         return [torch.from_numpy(by_kind[kind][at, ...]) for at, kind in enumerate(kinds.tolist())]
 
-    def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
+    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         if self._together is None:
             return self.rows(positions)
         return torch.from_numpy(self._together.take(positions))
@@ -141,26 +143,21 @@ class _FieldSource(Source):
 
     def _reader(self, positions: Ints) -> ValueReader:
         access, selection = self._access, self._selection
-        return ValueReader(
-            access.reader,
-            selection.partition,
-            lambda row: selection.key(positions[row]),
-            verify=access.verify,
-            mapped=access.mapped if access.direct else None,
-        )
+
+        def key_of(row: int) -> str:
+            return selection.key(positions[row])
+
+        return ValueReader(access.reader, selection.partition, key_of, access.mapped())
 
     def _each(self, positions: Ints, make: Callable[[Column, Data], list[Any]]) -> list[Any]:
-        return fetch.by_row(
-            self._reader(positions), self._stored.columns(positions), len(positions), make
-        )
+        return self._reader(positions).by_row(self._stored.columns(positions), len(positions), make)
 
     def _cut(self, column: Column, data: Data) -> list[Any]:
-        rows = decode.arrays(column.field, column.extents[:, SHAPE:], data)
+        rows = assemble.arrays(column.field, column.extents.shapes, data)
         return rows if self._pick.window is None else list(map(self._pick.window.of, rows))
 
     def _objects(self, column: Column, data: Data) -> list[Any]:
-        shapes = column.extents[:, SHAPE:]
-        return decode.values(column.field, shapes, data, allow_pickle=self._allow_pickle)
+        return assemble.values(column, data, allow_pickle=self._allow_pickle)
 
 
 class ObjectSource(_FieldSource):
@@ -171,23 +168,23 @@ class ObjectSource(_FieldSource):
 
 
 class MixedSource(_FieldSource):
-    """Tensors that differ in dtype or rank."""
+    """Tensors that differ in dtype or ndim."""
 
     def __init__(self, selection: Selection, pick: Pick, access: Access) -> None:
         super().__init__(selection, pick, access, False)
         if pick.window is not None:
             for _, rows, extents in self._stored.columns(np.arange(len(selection))):
-                self._check_window(pick.window, extents[:, SHAPE:], rows)
+                self._check_window(pick.window, extents.shapes, rows)
 
     def rows(self, positions: Ints) -> list[Any]:
         return self._each(positions, self._tensors)
 
     def _tensors(self, column: Column, data: Data) -> list[Any]:
-        return [convert.from_array(row, column.field.dtype) for row in self._cut(column, data)]
+        return [assemble.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
 class TensorSource(_FieldSource):
-    """Rows of one dtype and rank, whose shapes before any window are `whole`."""
+    """Rows of one dtype and ndim, whose shapes before any window are `whole`."""
 
     def __init__(
         self,
@@ -204,98 +201,78 @@ class TensorSource(_FieldSource):
         if pick.window is not None:
             self._check_window(pick.window, whole)
             self._first, self._shapes = pick.window.starts(whole), pick.window.shapes(whole)
-        self._field = field._replace(rank=self._shapes.shape[1])
-        self._choose_layout(style.layout, style.pad_value)
-        self._shape = tuple(self._shapes[0].tolist())
-        self._addresses: Ints | None = None
+        self._field = field._replace(ndim=self._shapes.shape[1])
+        self._form = assemble.choose_form(
+            self._field, self._shapes, style.layout, style.pad_value, selection.shapes, pick.name
+        )
+        self.ragged = not uniform(self._shapes)
+        if self.ragged:
+            self._shapes = np.ascontiguousarray(self._shapes)
+        else:
+            self._shapes = np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
+        if self._field.ndim:
+            self.lengths = self._shapes[:, self._form.dimension]
+        self._in_memory: Located | Windows | None = None
         self._located = False
 
-    def _choose_layout(self, layout: str, pad_value: decode.PadValue) -> None:
-        field, path, varying = self._field, self._pick.name, decode.varying(self._shapes)
-        self.ragged = bool(varying)
-        seen = seen_shapes.ragged_dimension(self._selection.shapes, self._pick.path, field.rank)
-        self._dimension = varying[0] if varying else seen
-        if field.rank:
-            self._shapes = (
-                np.ascontiguousarray(self._shapes)
-                if varying
-                else np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
-            )
-            self.lengths = self._shapes[:, self._dimension]
-        if varying and layout == "dense":
-            raise decode.unstackable(path, layout, "shape")
-        if varying and layout == "padded":
-            self._layout, self._fill = "padded", decode.padding(field, path, pad_value)
-        elif varying or (layout == "jagged" and field.rank):
-            self._layout = "jagged" if len(varying) < 2 else "strided"
-        else:
-            self._layout = "dense"
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_addresses": None, "_located": False}
+        return {**vars(self), "_in_memory": None, "_located": False}
 
     def locate(self) -> None:
-        """Find each row's window in memory, if it is stored as it is delivered."""
-        stored, access, field = self._stored, self._access, self._field
-        extents = stored.extents[0]
-        plain = stored.kind is None and np.array_equal(
-            raw_sizes(extents, field.itemsize), extents[:, SIZE]
+        """Find each row's window in the mappings, if it is stored as it is delivered."""
+        extents, itemsize = self._stored.extents[0], self._field.itemsize
+        plain = self._stored.kind is None and np.array_equal(
+            extents.raw_sizes(itemsize), extents.sizes
         )
-        if access.direct and plain and self._first is not None:
-            try:
-                addresses = access.reader.addresses(extents, access.mapped)
-            except DamagedError:
-                pass  # The batch that holds such a row raises, and names it.
-            else:
-                step = self._whole[:, 1:].prod(1) * field.itemsize
-                self._addresses = (
-                    addresses if self._pick.window is None else addresses + self._first * step
-                )
-        self._size = int(np.prod(self._shape)) * field.itemsize
+        mapped = self._access.mapped() if self._access.direct else None
+        if mapped and plain and self._first is not None:
+            offsets, sizes = extents.offsets, extents.sizes
+            if self._pick.window is not None:
+                offsets = offsets + self._first * self._whole[:, 1:].prod(1) * itemsize
+                sizes = self._shapes.prod(1) * itemsize
+            with contextlib.suppress(
+                DamagedError
+            ):  # The batch with such a row raises, and names it.
+                located = mapped.locate(extents.segments, offsets, sizes)
+                self._in_memory = located if self.ragged else located.of_equal_size(int(sizes[0]))
         self._located = True
 
-    def _data(self, positions: Ints, shapes: Ints | None) -> Data:
+    def _data(self, positions: Ints, shapes: Ints) -> Data:
         if not self._located:
             self.locate()
-        if self._addresses is not None:
-            addresses = self._addresses.take(positions)
-            if shapes is None or not self.ragged:
-                return memory.gather_equal(addresses, self._size)
-            counts = shapes[:, 0] if self._field.rank == 1 else shapes.prod(1)
-            return memory.gather_scattered(addresses, counts * self._field.itemsize)
+        if isinstance(self._in_memory, Windows):
+            return self._in_memory.copy(positions)
+        if self._in_memory:
+            counts = shapes[:, 0] if self._field.ndim == 1 else shapes.prod(1)
+            return self._in_memory.copy_some(positions, counts * self._field.itemsize)
         if self._stored.kind is None and self._pick.window is None:
-            return self._reader(positions).read(
-                self._stored.columns(positions)[0], lambda _, data: data
-            )
+            [column] = self._stored.columns(positions)
+            return self._reader(positions).read(column, lambda _, data: data)
         return self._joined(self._each(positions, self._cut))
 
     def _joined(self, rows: Iterable[Any]) -> Data:
-        return lists.joined(rows, convert.dtype_named(self._field.dtype, self._field.itemsize)[1])
+        return lists.joined(rows, dtypes.in_torch(self._field.dtype, self._field.itemsize)[1])
+
+    def _shapes_at(self, positions: Ints) -> Ints:
+        if self.ragged:
+            return self._shapes.take(positions, 0)
+        alike = self._shapes[: len(positions)]
+        # Repeated rows can outnumber the selection.
+        return alike if len(alike) == len(positions) else self._shapes[positions]
 
     def rows(self, positions: Ints) -> list[Any]:
-        shapes = self._shapes[positions]
-        return decode.tensor_rows(self._field, shapes, self._data(positions, shapes))
+        shapes = self._shapes_at(positions)
+        return assemble.tensors(self._field, shapes, self._data(positions, shapes))
 
-    def batch(self, positions: Ints, assembler: decode.Assembler) -> Any:
-        if self._layout == "dense":
-            return decode.dense(
-                self._field, (len(positions), *self._shape), self._data(positions, None)
-            )
-        shapes = self._shapes.take(positions, 0) if self.ragged else self._shapes[: len(positions)]
-        if len(shapes) < len(positions):  # Repeated rows can outnumber the selection.
-            shapes = self._shapes[positions]
-        data = self._data(positions, shapes)
-        if self._layout == "jagged":
-            return assembler.jagged(self._field, shapes, data, self._dimension)
-        if self._layout == "padded":
-            return decode.padded(self._field, shapes, data, self._fill)
-        return decode.strided(self._field, shapes, data)
+    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
+        shapes = self._shapes_at(positions)
+        return self._form.build(shapes, self._data(positions, shapes), offsets)
 
 
 class ListSource(TensorSource):
     """Lists of numbers, as a tokenizer returns them, delivered as tensors."""
 
-    def _data(self, positions: Ints, shapes: Ints | None) -> Data:
+    def _data(self, positions: Ints, shapes: Ints) -> Data:
         rows: Iterable[Any] = map(np.asarray, self._each(positions, self._objects))
         return self._joined(rows if self._pick.window is None else map(self._pick.window.of, rows))
 
@@ -305,9 +282,9 @@ def field_source(
 ) -> Source:
     stored, count = selection.fields[pick.path], len(selection)
     fields, objects = stored.fields, ObjectSource(selection, pick, access, allow_pickle)
-    if any(field.dtype == OBJECT for field in fields):
+    if any(field.is_object for field in fields):
         return _list_source(objects, selection, pick, access, style) or objects
-    if len({(field.element, field.rank) for field in fields}) == 1:
+    if len({(dtypes.element(field.dtype), field.ndim) for field in fields}) == 1:
         source = TensorSource(selection, pick, access, fields[0], stored.shapes(), style)
         source.locate()  # Before workers are forked, so that they share the result.
         return source
@@ -315,12 +292,16 @@ def field_source(
     if all(map(_is_plain_number, fields)):
         runs = _in_runs(objects, count, _NUMBERS_A_RUN)
         return NumberSource.of([np.asarray(n).item() for n in run] for run in runs) or mixed
-    _check_unstacked(pick, style)
+    assemble.check_may_be_mixed(pick.name, style.layout)
     return mixed
 
 
 def _is_plain_number(field: Field) -> bool:
-    return not field.is_tensor and not field.rank and field.element in ("bool", "int64", "float64")
+    return (
+        not field.is_tensor
+        and not field.ndim
+        and dtypes.element(field.dtype) in ("bool", "int64", "float64")
+    )
 
 
 def _list_source(
@@ -334,21 +315,13 @@ def _list_source(
     numeric = lists.Survey().add(objects.rows(np.arange(1))) and all(
         map(survey.add, _in_runs(objects, len(selection), _LISTS_A_RUN))
     )
-    dtype = survey.dtype() if numeric else None
-    if dtype is not None:
-        shapes = np.array(survey.shapes)
-        field = Field(pick.path, dtype.name, dtype.itemsize, shapes.shape[1])
-        return ListSource(selection, pick, access, field, shapes, style)
+    if numeric and (field := survey.field(pick.path)):
+        return ListSource(selection, pick, access, field, np.array(survey.shapes), style)
     if pick.window is not None:
         raise _no_window(pick)
     if numeric and not survey.all_empty:
-        _check_unstacked(pick, style)
+        assemble.check_may_be_mixed(pick.name, style.layout)
     return None
-
-
-def _check_unstacked(pick: Pick, style: Style) -> None:
-    if style.layout in ("dense", "padded"):
-        raise decode.unstackable(pick.name, style.layout, decode.MIXED)
 
 
 def _no_window(pick: Pick) -> InvalidInputError:

@@ -1,12 +1,11 @@
-"""Many short strings without an object each, whose reference counts would dirty a worker's
-pages."""
+"""Many short strings without an object each, whose reference counts would dirty shared pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tqlite.disk.memory import Ints
+from tqlite.values.extents import Ints
 
 
 class Texts(NamedTuple):

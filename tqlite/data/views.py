@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.data.windows import Window
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import (
     FieldNotFoundError,
     InvalidInputError,
@@ -79,7 +79,7 @@ class View:
 
     @classmethod
     def load(cls, handle: Handle, name: str) -> "View":
-        views = handle.read(queries.notes, KIND)
+        views = handle.read(reads.notes, KIND)
         if name not in views:
             raise KeyNotFoundError(
                 f"view {brief(name)} was not found; there are: {listed(list(views))}"
@@ -115,9 +115,8 @@ class Query:
         missing: str,
         cleared: bool,
     ) -> "Query":
-        """With a view, `fields` choose among its own, and `tags` and `where` add to its own."""
-        if missing not in ("error", "skip"):
-            raise InvalidInputError(f"missing must be 'error' or 'skip', not {brief(missing)}")
+        """With a view, `fields` choose among its own, and `tags` and `where` add to its viewed."""
+        names.check_choice("missing", missing, ("error", "skip"))
         if partition is None and view is None:
             raise InvalidInputError("a dataset needs a partition or a view")
         base = View(partition, None, [], None) if view is None else View.load(handle, view)
@@ -125,37 +124,37 @@ class Query:
             raise InvalidInputError(
                 f"view {view!r} is of partition {base.partition!r}, not {partition!r}"
             )
-        own = View.checked(base.partition, fields, tags, where)
+        asked = View.checked(base.partition, fields, tags, where)
         picks = base.picks
-        if own.picks is not None:
-            picks = [found for pick in own.picks for found in _through(base, pick)]
+        if asked.picks is not None:
+            picks = [each for pick in asked.picks for each in _through(base, pick)]
         if isinstance(keys, set | frozenset):  # A set has another order in each process.
             keys = sorted(names.check_names(keys, "key"))
         elif keys is not None:
             keys = names.check_names(keys, "key")
         tests = [test for test in map(compile_where, (base.where, where)) if test]
-        wanted = list(dict.fromkeys(base.tags + own.tags))
-        return cls(own.partition, picks, wanted, tests, keys, missing == "skip", bool(cleared))
+        wanted = list(dict.fromkeys(base.tags + asked.tags))
+        return cls(asked.partition, picks, wanted, tests, keys, missing == "skip", bool(cleared))
 
 
 def _through(view: View, pick: Pick) -> list[Pick]:
     """What a pick among a view's fields means in stored ones."""
     if view.picks is None:
         return [pick]
-    found = []
-    for own in view.picks:
-        shared = min(len(own.name), len(pick.path))
-        if own.name[:shared] != pick.path[:shared]:
+    picks = []
+    for viewed in view.picks:
+        shared = min(len(viewed.name), len(pick.path))
+        if viewed.name[:shared] != pick.path[:shared]:
             continue
-        if own.window is not None and pick.window is not None:
+        if viewed.window is not None and pick.window is not None:
             raise InvalidInputError(
                 f"field {names.shown(pick.path)!r} is a window already, and cannot be cut again"
             )
-        name, path = pick.name + own.name[shared:], own.path + pick.path[shared:]
-        found.append(Pick(name, path, own.window or pick.window))
-    if not found:
+        name, path = pick.name + viewed.name[shared:], viewed.path + pick.path[shared:]
+        picks.append(Pick(name, path, viewed.window or pick.window))
+    if not picks:
         raise FieldNotFoundError(
             f"field {names.shown(pick.path)!r} was not found in the view, which has: "
-            f"{listed([names.shown(own.name) for own in view.picks], 30)}"
+            f"{listed([names.shown(viewed.name) for viewed in view.picks], 30)}"
         )
-    return found
+    return picks

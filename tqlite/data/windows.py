@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.disk.memory import Ints
 from tqlite.errors import InvalidTypeError, brief
+from tqlite.values.extents import Ints
 
 Index = int | slice | list[int]  # Along one dimension.
 
@@ -45,17 +45,17 @@ class Window:
         several = isinstance(value, dict) and "dimensions" in value
         return cls(tuple(map(_part_from_json, value["dimensions"] if several else [value])))
 
-    def by_dimension(self, rank: int) -> dict[int, Index] | None:
-        """None if a row of that rank has too few dimensions."""
+    def by_dimension(self, ndim: int) -> dict[int, Index] | None:
+        """None if a row of that ndim has too few dimensions."""
         indexes = [part for part in self.parts if part is not ...]
-        if len(indexes) > rank:
+        if len(indexes) > ndim:
             return None
         leading = self.parts.index(...) if ... in self.parts else len(indexes)
-        dimensions = [*range(leading), *range(rank - len(indexes) + leading, rank)]
+        dimensions = [*range(leading), *range(ndim - len(indexes) + leading, ndim)]
         return dict(zip(dimensions, indexes, strict=True))  # type: ignore[arg-type]
 
-    def _indexes(self, rank: int) -> dict[int, Index]:
-        indexes = self.by_dimension(rank)
+    def _indexes(self, ndim: int) -> dict[int, Index]:
+        indexes = self.by_dimension(ndim)
         assert indexes is not None  # Datasets check their windows as they are made.
         return indexes
 

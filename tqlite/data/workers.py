@@ -7,7 +7,6 @@ or by pickling the dataset, its iterator is tapped, and gets a `Link` to each da
 
 import ctypes
 import multiprocessing
-import os
 import pickle
 import weakref
 from typing import Any
@@ -17,6 +16,7 @@ from torch.utils.data import get_worker_info
 from tqlite.data import callers
 from tqlite.data.passes import Cursor, Start
 from tqlite.data.reading import Reading
+from tqlite.disk import forks
 from tqlite.tensors import private
 
 
@@ -154,4 +154,4 @@ def link(*readings: Reading) -> bool:
 
 
 # All of them, since the loader's dataset may be the user's own, and hold any.
-os.register_at_fork(before=lambda: link(*_readings))
+forks.before[forks.Stage.DATASETS] = lambda: link(*_readings)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tqlite.disk import files, threads
 from tqlite.disk.locks import Locks, check_identity
-from tqlite.disk.segments import segment_path
+from tqlite.values.extents import Bytes
 
 _LARGEST_SEGMENT = 64 << 20
 _SMALL_WRITE, _MOST_PADDING = 1 << 15, 1 << 18
@@ -28,7 +28,7 @@ class Segment:
         self.number, self.size, self.leases = number, 0, 0
         self.padded = 0
         self.used = 0  # No commit names a byte from here on.
-        self._path = segment_path(directory, number)
+        self._path = files.segment_path(directory, number)
         self.file: files.Descriptor | None = files.Descriptor(
             self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL
         )
@@ -54,8 +54,10 @@ class Segment:
                 self._synced = size
 
     def trim(self) -> None:
-        """Give back the padding and what failed puts left at the end, which no reader can
-        have been"""
+        """Give back the padding and what failed puts left at the end.
+
+        No commit names those bytes, so no reader can have been sent to them.
+        """
         if os.path.getsize(self._path) > self.used:
             os.truncate(self._path, self.used)
 
@@ -67,20 +69,18 @@ class Appender:
     """One open segment at a time, shared by the threads of a process."""
 
     def __init__(
-        self, directory: str, locks: Locks, new_number: Callable[[], int], *, local: bool
+        self, directory: str, locks: Locks, new_number: Callable[[], int], limit: int, *, pads: bool
     ) -> None:
-        self._pads = local  # Another host could cache the zeros.
         self._directory, self._locks, self._new_number = directory, locks, new_number
-        self.limit = segment_limit(directory)
+        self._limit, self._pads = limit, pads
         self._lock = threading.RLock()
         self.current: Segment | None = None
         self.last_used = time.monotonic()
 
     def append(
-        self, buffers: Sequence[files.Bytes], size: int, lease: Lease, *, durable: bool
+        self, buffers: Sequence[Bytes], size: int, lease: Lease, *, durable: bool
     ) -> tuple[int, int]:
-        """Write the buffers and return their segment and offset. `lease` guards them till
-        released."""
+        """Write the buffers, which `lease` then guards. Returns their segment and offset."""
         with self._lock:
             if self.current and self.current.retired:
                 self.seal()
@@ -90,7 +90,7 @@ class Appender:
             if durable and self._pads and size < _SMALL_WRITE and offset + size > segment.padded:
                 # A sync that does not change the file's length is about twice as fast. The zeros
                 # grow with the segment, and are cut off when it is sealed.
-                buffers = [*buffers, bytes(min(offset, _MOST_PADDING, self.limit // 16))]
+                buffers = [*buffers, bytes(min(offset, _MOST_PADDING, self._limit // 16))]
                 segment.padded = offset + size + len(buffers[-1])
             try:
                 files.write(segment.file.fd, buffers, offset)
@@ -101,7 +101,7 @@ class Appender:
             segment.leases += segment not in lease
             lease[segment] = segment.size
             self.last_used = time.monotonic()
-            if segment.size >= self.limit:
+            if segment.size >= self._limit:
                 if durable:  # The disk starts on it while the rest is written.
                     threads.start(segment.sync, segment.size)
                 self.seal()

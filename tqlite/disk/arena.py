@@ -7,10 +7,11 @@ large blocks to the kernel at once. What is kept here is bounded, and let go of 
 import collections
 import contextlib
 import mmap
-import os
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tqlite.disk import forks
 
 SMALLEST = 1 << 18
 _MOST_KEPT = 512 << 20
@@ -63,4 +64,4 @@ def release_if_idle() -> None:
 
 
 release = _free.clear
-os.register_at_fork(after_in_child=release)
+forks.in_child[forks.Stage.MEMORY] = release

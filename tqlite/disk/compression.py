@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tqlite.disk import threads
-from tqlite.disk.files import Bytes
-from tqlite.disk.memory import Data
 from tqlite.errors import DamagedError
+from tqlite.values.extents import Bytes, Data
 
 _LEVEL = 1
 _SMALLEST = 64  # A frame's header eats what less could save.

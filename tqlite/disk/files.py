@@ -6,14 +6,22 @@ import fcntl
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tqlite.errors import DiskError
-
-Bytes = Any  # bytes, bytearray, a memoryview of bytes or a flat uint8 array
+from tqlite.errors import AlreadyExistsError, DiskError
+from tqlite.values.extents import Bytes
 
 _MAX_BUFFERS = 1024  # IOV_MAX
+
+
+def segment_path(directory: str, segment: int) -> str:
+    return f"{directory}/segments/{segment:08d}.seg"
+
+
+def segment_files(directory: str) -> list[int]:
+    stems = (name.removesuffix(".seg") for name in os.listdir(f"{directory}/segments"))
+    return [int(stem) for stem in stems if stem.isdecimal()]
 
 
 class Descriptor:
@@ -86,6 +94,27 @@ def rename(source: str, target: str) -> None:
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+@contextlib.contextmanager
+def new_file(path: str, *, replace: bool) -> Iterator[str]:
+    """A draft to write, which gets the name `path` only once it is whole."""
+    if os.path.lexists(path) and not replace:
+        raise AlreadyExistsError(
+            f"{path!r} exists; choose another name, or pass replace=True (--force in a shell)"
+        )
+    path = os.path.realpath(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise AlreadyExistsError(f"{path!r} is not a regular file, so it is not replaced")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(f"there is no directory {os.path.dirname(path)!r} to write to")
+    draft = os.path.join(os.path.dirname(path), f".tqlite-{os.urandom(4).hex()}.tmp")
+    try:
+        yield draft
+        sync_path(draft)
+        rename(draft, path)
+    finally:
+        remove(draft)
 
 
 def no_space(what: str, path: str) -> DiskError:

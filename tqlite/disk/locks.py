@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from tqlite.disk import forks
 from tqlite.errors import StoreNotFoundError
 
 T = TypeVar("T")
@@ -71,38 +72,22 @@ class Mutex:
         self._fd, self._byte = fd, byte
         self.threads = threading.Lock()
 
-    def run(self, work: Callable[[], T]) -> T:
-        """For what runs in a loop: Ctrl-C can cut a Python `__exit__` short, and not this."""
+    def run(self, work: Callable[[], T], *, if_busy: Callable[[], T] | None = None) -> T:
+        """Do the work under the lock. With `if_busy`, that runs in place of waiting for it.
+
+        It is no context manager, because Ctrl-C can cut a Python `__exit__` short.
+        """
+        if if_busy and self.threads.locked():
+            return if_busy()
         with self.threads:
             try:
-                _take(self._fd, fcntl.LOCK_EX, self._byte)
+                if if_busy is None:
+                    _take(self._fd, fcntl.LOCK_EX, self._byte)
+                elif not _try(self._fd, fcntl.LOCK_EX, self._byte):
+                    return if_busy()
                 return work()
             finally:
                 fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._byte)
-
-    def __enter__(self) -> None:
-        self.acquire()
-
-    def acquire(self, *, wait: bool = True) -> bool:
-        if not self.threads.acquire(wait):
-            return False
-        held = False
-        try:
-            if wait:
-                _take(self._fd, fcntl.LOCK_EX, self._byte)
-            held = wait or _try(self._fd, fcntl.LOCK_EX, self._byte)
-        finally:
-            if not held:
-                self.release()
-        return held
-
-    def release(self, *_: object) -> None:
-        try:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._byte)
-        finally:
-            self.threads.release()
-
-    __exit__ = release
 
 
 class Locks:
@@ -269,4 +254,4 @@ def _forget_in_child() -> None:
         locks._start_empty()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+forks.in_child[forks.Stage.LOCKS] = _forget_in_child

@@ -1,23 +1,18 @@
-"""Mapped files, and copying scattered bytes out of them.
-
-Copies go by address, so that rows from any number of segments are gathered in one call. The caller
-keeps each `Mapping` alive, and has checked every range against the size of its file.
-"""
+"""Mapped files, and copying scattered values out of them. No address leaves this module."""
 
 import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tqlite.disk import arena, files, threads
-
-Ints = NDArray[np.int64]
-Data = NDArray[np.uint8]
+from tqlite.errors import DamagedError
+from tqlite.values.extents import Data, Extents, Ints, uniform
 
 # `mmap.mmap` holds a descriptor for each mapping before Python 3.13; the C call holds none.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -26,14 +21,17 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
-_SPACE = memoryview((ctypes.c_char * (1 << 48)).from_address(_ORIGIN)).cast("B").toreadonly()
 _WIDEST_WINDOW = 1 << 14
 _CACHED = 96 << 10
-_LARGE = 4 << 20  # From here threads pay.
+_LARGE = 4 << 20  # From here on, threads pay.
+_FEW = 8  # Up to here, Python's loops beat NumPy's call overhead.
+
+FILE_BITS = 40  # No segment is this large, so a file's index and an offset fit one number.
+OFFSET_MASK = (1 << FILE_BITS) - 1
 
 
-class Mapping:
-    """A mapped file. It is unmapped with its last reference, never under a reader."""
+class MappedFile:
+    """It is unmapped with its last reference, and so never under a reader."""
 
     _length = 0
 
@@ -45,91 +43,168 @@ class Mapping:
         if pointer == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
         self._pointer, self._length = pointer, length
-        self.address: int = pointer - _ORIGIN
-
-    def __len__(self) -> int:
-        return self._length
-
-    def array(self) -> Data:
-        """The mapped bytes themselves, as an array that keeps the mapping alive."""
-        exposed: Any = (ctypes.c_char * self._length).from_address(self._pointer)
-        exposed.mapping = self
-        return np.frombuffer(exposed, np.uint8)
+        self.__array_interface__ = {"shape": (length,), "typestr": "|u1", "data": (pointer, False)}
 
     def __del__(self, unmap: Any = _libc.munmap) -> None:
         if self._length:
             unmap(self._pointer, self._length)
 
 
-def uniform(values: NDArray[Any]) -> bool:
-    """Whether all rows are equal. Comparing bytes is several times faster than NumPy's
-    reductions."""
-    packed = values.tobytes()
-    return packed == packed[: len(packed) // len(values)] * len(values)
+def map_file(path: str, length: int, access: int = mmap.ACCESS_READ) -> Data:
+    """The file's bytes, as an array that keeps them mapped."""
+    return np.asarray(MappedFile(path, length, access))
+
+
+class MappedSegments:
+    """The segments of one read or one dataset. Each is measured once, as it is first needed, and
+    every range is checked against that: touching a page past the end of a file is a bus error."""
+
+    def __init__(self, open_segment: Callable[[int], tuple[Data, int, str]]) -> None:
+        """`open_segment` gives a segment's mapping, its size and its path."""
+        self._open_segment = open_segment
+        self._files: dict[int, tuple[Data, int, str]] = {}
+
+    def _file(self, segment: int) -> tuple[Data, int, str]:
+        file = self._files.get(segment)
+        if file is None:
+            file = self._files[segment] = self._open_segment(segment)
+        return file
+
+    def copy(self, extents: Extents, itemsize: int) -> tuple[Data, bool]:
+        """The stored bytes back to back in a new array, and whether none is compressed."""
+        if len(extents) <= _FEW:
+            return self._copy_few(extents.each(itemsize))
+        sizes = extents.sizes
+        plain = extents.raw_sizes(itemsize).tobytes() == sizes.tobytes()
+        located = self.locate(extents.segments, extents.offsets, sizes)
+        if uniform(sizes) and _suits_windows(int(sizes[0]), len(sizes)):
+            return located.of_equal_size(int(sizes[0])).copy(), plain
+        return located.copy_runs(sizes), plain
+
+    def _copy_few(self, extents: list[tuple[int, int, int, int]]) -> tuple[Data, bool]:
+        parts, total, plain = [], 0, True
+        for segment, offset, size, raw_size in extents:
+            plain = plain and size == raw_size
+            if size:
+                mapping, file_size, path = self._file(segment)
+                if not 0 <= offset < offset + size <= file_size:
+                    raise truncated(path)
+                parts.append(mapping.data[offset : offset + size])
+                total += size
+        return _joined(parts, total), plain
+
+    def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
+        if not sizes.all():  # An empty value does not keep its segment alive.
+            filled = sizes != 0
+            if not filled.any():
+                return Located([np.zeros(0, np.uint8)], np.zeros(len(sizes), np.int64))
+            segments = np.where(filled, segments, segments[filled.argmax()])
+            offsets = offsets * filled
+        indexes: Any = 0
+        if uniform(segments):
+            opened = [self._file(int(segments[0]))]
+            limits: Any = opened[0][1]
+        else:
+            distinct = sorted(set(segments.tolist()))
+            opened = list(map(self._file, distinct))
+            indexes = np.searchsorted(distinct, segments)
+            limits = np.array([size for _, size, _ in opened]).take(indexes)
+        room = limits - offsets
+        outside = offsets | sizes | room | (room - sizes)  # Negative if any of them is.
+        if outside.min() < 0:
+            raise truncated(self._file(int(segments[outside.argmin()]))[2])
+        return Located([mapping for mapping, _, _ in opened], offsets | (indexes << FILE_BITS))
+
+
+def truncated(path: str) -> DamagedError:
+    return DamagedError(f"segment {path} is truncated")
+
+
+class Located:
+    """Checked ranges of mappings that it holds. Callers give the sizes that were checked."""
+
+    def __init__(self, mappings: list[Data], places: Ints) -> None:
+        self._mappings, self._places = mappings, places
+        self._views = [mapping.data for mapping in mappings]
+
+    def _copy(self, starts: Ints, sizes: Ints) -> Data:
+        offsets, views = starts & OFFSET_MASK, self._views
+        ends = (offsets + sizes).tolist()
+        spans = zip((starts >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
+        return _joined([views[file][start:end] for file, start, end in spans], int(sizes.sum()))
+
+    def copy_runs(self, sizes: Ints) -> Data:
+        """All of them. Those that follow each other are copied as one."""
+        return self._copy(*runs(self._places, sizes))
+
+    def copy_some(self, positions: Ints, sizes: Ints) -> Data:
+        return self._copy(self._places.take(positions), sizes)
+
+    def of_equal_size(self, size: int) -> "Windows":
+        pointers = [mapping.__array_interface__["data"][0] for mapping in self._mappings]
+        if len(pointers) == 1:
+            return Windows(self, self._places + (pointers[0] - _ORIGIN), size)
+        bases = np.array(pointers).take(self._places >> FILE_BITS) - _ORIGIN
+        return Windows(self, bases + (self._places & OFFSET_MASK), size)
+
+
+class Windows:
+    """Short rows of one size, copied by address in one NumPy call, from any number of mappings.
+    That is over twice as fast as joining them. For ragged rows, addresses would gain nothing."""
+
+    def __init__(self, located: Located, addresses: Ints, size: int) -> None:
+        self._located = located  # It keeps the addresses mapped.
+        self._addresses, self._size = addresses, size
+
+    def copy(self, positions: Ints | None = None) -> Data:
+        if positions is None:
+            return _all_memory(self._size)[self._addresses].view(np.uint8)
+        if _suits_windows(self._size, len(positions)):
+            return _all_memory(self._size)[self._addresses.take(positions)].view(np.uint8)
+        return self._located.copy_some(positions, np.full(len(positions), self._size))
+
+
+def _suits_windows(size: int, count: int) -> bool:
+    return 0 < size <= _WIDEST_WINDOW and (size < 512 or size * count < _LARGE)
 
 
 @functools.lru_cache(maxsize=256)
-def _windows(size: int) -> NDArray[np.void]:
+def _all_memory(size: int) -> NDArray[np.void]:
     """Item `i` is the `size` bytes at address `i`. Never name it: a debugger would print it."""
-    return np.ndarray((len(_SPACE) - size,), f"V{size}", _SPACE, strides=(1,))
+    space = memoryview((ctypes.c_char * (1 << 48)).from_address(_ORIGIN)).cast("B").toreadonly()
+    return np.ndarray((len(space) - size,), f"V{size}", space, strides=(1,))
 
 
-def gather_equal(addresses: Ints, size: int) -> Data:
-    """Copy `size` bytes from each address into one new array."""
-    if 0 < size <= _WIDEST_WINDOW and (size < 512 or size * len(addresses) < _LARGE):
-        return _windows(size)[addresses].view(np.uint8)
-    return _gather_runs(addresses, np.full(len(addresses), size))
-
-
-def gather(addresses: Ints, sizes: Ints) -> Data:
-    """Copy each range into one new array, in order."""
-    if uniform(sizes):
-        return gather_equal(addresses, int(sizes[0]))
-    return _gather_runs(addresses, sizes)
-
-
-def gather_scattered(addresses: Ints, sizes: Ints) -> Data:
-    """As `gather`, for ranges that are unlikely to follow each other."""
-    return join(addresses.tolist(), (addresses + sizes).tolist(), int(sizes.sum()))
-
-
-def runs(starts: Ints, sizes: Ints) -> tuple[list[int], list[int]]:
-    """Merge the ranges that follow each other, and return the starts and ends."""
+def runs(starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    """The starts and sizes, after the ranges that follow each other are merged."""
     ends = starts + sizes
     apart = np.ones(len(starts) + 1, bool)
     np.not_equal(starts[1:], ends[:-1], out=apart[1:-1])
-    return starts[apart[:-1]].tolist(), ends[apart[1:]].tolist()
+    merged_starts = starts[apart[:-1]]
+    return merged_starts, ends[apart[1:]] - merged_starts
 
 
-def _gather_runs(addresses: Ints, sizes: Ints) -> Data:
-    return join(*runs(addresses, sizes), int(sizes.sum()))
-
-
-def join(starts: list[int], ends: list[int], total: int) -> Data:
-    """Copy the ranges, of `total` bytes together, into one new array."""
+def _joined(parts: list[memoryview], total: int) -> Data:
+    """Copy the parts, of `total` bytes together, into one new array."""
     if total < arena.SMALLEST:
-        return np.frombuffer(_joined(starts, ends), np.uint8)
+        return np.frombuffer(bytearray().join(parts), np.uint8)
     out, block = arena.borrow(total)
-    if total < _LARGE or total < _WIDEST_WINDOW * len(starts):  # Threads would fight over the GIL.
-        step = max(1, _CACHED * len(starts) // total)
-        for at in range(0, len(starts), step):
+    if total < _LARGE or total < _WIDEST_WINDOW * len(parts):  # Threads would fight over the GIL.
+        step = max(1, _CACHED * len(parts) // total)
+        for at in range(0, len(parts), step):
             # A join overlaps its rows' cache misses, which pays for copying the result again.
-            part = starts[at : at + step], ends[at : at + step]
-            block.write(_joined(*part) if step > 1 else _SPACE[starts[at] : ends[at]])
+            block.write(bytearray().join(parts[at : at + step]) if step > 1 else parts[at])
         return out
-    target, moves = out.ctypes.data, []
-    for start, end in zip(starts, ends, strict=True):
-        for at in range(start, end, _LARGE // 2):
-            moves.append((target + at - start, at + _ORIGIN, min(_LARGE // 2, end - at)))
-        target += end - start
+    moves, end = [], 0
+    for part in parts:
+        for at in range(0, len(part), _LARGE // 2):
+            piece = part[at : at + _LARGE // 2]
+            moves.append((out[end : end + len(piece)], piece))
+            end += len(piece)
     threads.share(_move, moves)
     return out
 
 
-def _joined(starts: list[int], ends: list[int]) -> bytearray:
-    return bytearray().join([_SPACE[a:b] for a, b in zip(starts, ends, strict=True)])
-
-
-def _move(moves: Sequence[tuple[int, int, int]]) -> None:
-    for move in moves:
-        ctypes.memmove(*move)
+def _move(moves: Sequence[tuple[Data, memoryview]]) -> None:
+    for target, source in moves:
+        np.copyto(target, np.frombuffer(source, np.uint8))

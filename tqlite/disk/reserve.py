@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 from tqlite.disk import files
 from tqlite.disk.appender import segment_limit
+
+T = TypeVar("T")
 
 _NAME = "reserve"
 _USUAL = 256 << 10
@@ -23,5 +27,16 @@ def keep(directory: str) -> None:
             files.allocate(path, size)
 
 
-def spend(directory: str) -> None:
-    files.remove(os.path.join(directory, _NAME))
+def spending_if_need_be(
+    directory: str,
+    attempt: Callable[[], T],
+    failure: type[OSError],
+    before_retry: Callable[[], object] = lambda: None,
+) -> T:
+    """Try once more after that kind of failure, with the reserve given up."""
+    try:
+        return attempt()
+    except failure:
+        files.remove(os.path.join(directory, _NAME))
+        before_retry()
+    return attempt()

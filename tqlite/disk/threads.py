@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tqlite.disk import forks
+
 T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -17,7 +19,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(COUNT + 2, "tqlite-io")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # An inherited pool has no threads.
+forks.in_child[forks.Stage.THREADS] = _pool.cache_clear  # An inherited pool has no threads.
 
 
 def start(work: Callable[..., T], *args: Any) -> "Future[T]":

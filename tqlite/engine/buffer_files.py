@@ -12,16 +12,18 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqlite import crashpoints
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
 from tqlite.disk import files
-from tqlite.disk.memory import Mapping
-from tqlite.engine.core import Core
+from tqlite.disk.memory import map_file
 from tqlite.errors import DamagedError
 from tqlite.values.names import FieldPath, shown
+
+if TYPE_CHECKING:
+    from tqlite.engine.engine import Engine
 
 KIND = "buffer"
 
@@ -61,36 +63,32 @@ def _parsed(body: Any) -> Record:
 
 
 def record(db: Database, partition: str) -> Record | None:
-    body = queries.note(db, KIND, partition)
+    body = reads.note(db, KIND, partition)
     return None if body is None else _parsed(body)
 
 
 def records(db: Database) -> dict[str, Record]:
-    return {partition: _parsed(body) for partition, body in queries.notes(db, KIND).items()}
+    return {partition: _parsed(body) for partition, body in reads.notes(db, KIND).items()}
 
 
-def problems(directory: str, found: Record) -> Iterator[tuple[BufferField, str]]:
-    for index, field in enumerate(found.fields):
-        path = found.file(directory, index)
-        if not os.path.exists(path) or os.path.getsize(path) < found.size(field):
-            yield (
-                field,
-                f"the file {path} of buffer field {shown(field.path)!r} is missing or truncated",
-            )
+def problems(directory: str, buffer: Record) -> Iterator[tuple[BufferField, str]]:
+    for index, field in enumerate(buffer.fields):
+        path = buffer.file(directory, index)
+        if not os.path.exists(path) or os.path.getsize(path) < buffer.size(field):
+            name = shown(field.path)
+            yield field, f"the file {path} of buffer field {name!r} is missing or truncated"
 
 
-def counter(directory: str, found: Record, *, writable: bool = False) -> memoryview:
-    path = f"{found.folder(directory)}/counter"
+def counter(directory: str, buffer: Record, *, writable: bool = False) -> memoryview:
+    path = f"{buffer.folder(directory)}/counter"
     if os.path.getsize(path) < 8:
         raise DamagedError(f"the buffer's file {path} is truncated")
-    return (
-        Mapping(path, 8, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ).array().data.cast("q")
-    )
+    return map_file(path, 8, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ).data.cast("q")
 
 
-def _announce(directory: str, found: Record) -> None:
+def _announce(directory: str, buffer: Record) -> None:
     with contextlib.suppress(OSError):  # Its files are damaged; it can still be deleted.
-        counter(directory, found, writable=True)[0] += 1
+        counter(directory, buffer, writable=True)[0] += 1
 
 
 @contextlib.contextmanager
@@ -107,48 +105,50 @@ def new_folder(directory: str, like: Record) -> Iterator[Record]:
         raise
 
 
-def _sync_folder(directory: str, found: Record) -> None:
-    files.sync_path(found.folder(directory))
+def _sync_folder(directory: str, buffer: Record) -> None:
+    files.sync_path(buffer.folder(directory))
     files.sync_path(f"{directory}/buffers")
 
 
-def add_fields(core: Core, partition: str, old: Record, fields: Sequence[BufferField]) -> Record:
+def add_fields(
+    engine: "Engine", partition: str, old: Record, fields: Sequence[BufferField]
+) -> Record:
     """Reserve the fields' files and record them. Needs the buffers lock."""
     new = old._replace(fields=(*old.fields, *fields))
-    paths = [new.file(core.path, index) for index in range(len(old.fields), len(new.fields))]
-    disk, needed = os.statvfs(core.path), sum(map(new.size, fields))
+    paths = [new.file(engine.path, index) for index in range(len(old.fields), len(new.fields))]
+    disk, needed = os.statvfs(engine.path), sum(map(new.size, fields))
     if disk.f_blocks and needed > disk.f_bavail * disk.f_frsize:  # Trying would fill the disk.
-        raise files.no_space(f"buffer {partition!r} needs {needed:,} bytes", core.path)
+        raise files.no_space(f"buffer {partition!r} needs {needed:,} bytes", engine.path)
     try:
         for path, field in zip(paths, fields, strict=True):
             files.remove(path)  # What an allocation that was killed left.
             files.allocate(path, new.size(field))
             files.sync_path(path)
-        _sync_folder(core.path, new)
+        _sync_folder(engine.path, new)
         crashpoints.reached("buffer:allocated")
-        core.write(lambda changes: changes.set_note(KIND, partition, new))
+        engine.commit(lambda changes: changes.set_note(KIND, partition, new))
     except OSError:
         for path in paths:
             files.remove(path)
         raise
-    _announce(core.path, new)
+    _announce(engine.path, new)
     return new
 
 
-def copy(source: str, found: Record, target: str) -> Record:
+def copy(source: str, buffer: Record, target: str) -> Record:
     """Copy a buffer's files from one store to another, under a new id."""
-    with new_folder(target, found) as made:
-        for index in range(len(found.fields)):
-            files.copy(found.file(source, index), made.file(target, index))
+    with new_folder(target, buffer) as made:
+        for index in range(len(buffer.fields)):
+            files.copy(buffer.file(source, index), made.file(target, index))
         _sync_folder(target, made)
     return made
 
 
-def remove_unrecorded(core: Core) -> None:
+def remove_unrecorded(engine: "Engine") -> None:
     """Remove the folders of deleted buffers, and what crashes left. Needs the buffers lock."""
-    known = {found.id for found in core.read(records).values()}
+    known = {buffer.id for buffer in engine.read(records).values()}
     with contextlib.suppress(FileNotFoundError):
-        for name in set(os.listdir(f"{core.path}/buffers")) - known:
+        for name in set(os.listdir(f"{engine.path}/buffers")) - known:
             gone = Record(name, (), True, ())
-            _announce(core.path, gone)
-            shutil.rmtree(gone.folder(core.path), ignore_errors=True)
+            _announce(engine.path, gone)
+            shutil.rmtree(gone.folder(engine.path), ignore_errors=True)

@@ -12,16 +12,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqlite import crashpoints
-from tqlite.catalog import connection, copying, queries
+from tqlite.catalog import connection, copying, reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
-from tqlite.catalog.queries import SegmentUsage
+from tqlite.catalog.reads import SegmentUsage
 from tqlite.disk import files
+from tqlite.disk.files import segment_path
 from tqlite.disk.locks import MARKER, Pin
-from tqlite.disk.segments import segment_path
 from tqlite.engine import buffer_files, directory
-from tqlite.engine.core import Core
-from tqlite.engine.handle import Handle, Options, real_path
+from tqlite.engine.engine import Engine, Handle, Options
 from tqlite.errors import (
     AlreadyExistsError,
     DamagedError,
@@ -35,7 +34,7 @@ METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
 
 
 def save(handle: Handle, target: Any, metadata: Any) -> None:
-    target = real_path(target)
+    target = directory.real_path(target)
     metadata = _as_json(metadata)
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
         raise InvalidInputError(
@@ -48,7 +47,7 @@ def save(handle: Handle, target: Any, metadata: Any) -> None:
         )
     draft = _new_draft(target)
     try:
-        _write(handle.core, draft, metadata)
+        _write(handle.engine, draft, metadata)
         crashpoints.reached("checkpoint:written")
         if replacing:  # Two directories cannot be swapped atomically everywhere; a commit can.
             with contextlib.closing(Handle(target, Options())) as old:
@@ -96,17 +95,15 @@ def _new_draft(target: str) -> str:
     return draft
 
 
-def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
-    core.appender.seal()
-    with Pin(core.path), contextlib.closing(core.read(copying.detached_copy)) as copy:
-        for segment in queries.segments(copy):
+def _write(engine: Engine, draft: str, metadata: dict[str, Any]) -> None:
+    engine.appender.seal()
+    with Pin(engine.path), contextlib.closing(engine.read(copying.detached_copy)) as copy:
+        for segment in reads.segments(copy):
             if segment.live:
-                _share(core, segment, segment_path(draft, segment.id))
+                _share(engine, segment, segment_path(draft, segment.id))
         changes = Changes(copy, durable=True)
-        for partition, found in buffer_files.records(copy).items():
-            changes.set_note(
-                buffer_files.KIND, partition, _buffer_copy(core, partition, found, draft)
-            )
+        for partition, buffer in _copy_buffers(engine, copy, draft).items():
+            changes.set_note(buffer_files.KIND, partition, buffer)
         origin = {"store": changes.state.store, "next_sample": changes.next_sample}
         changes.set_note(KIND, "", {**origin, "metadata": metadata})
         copying.make_independent(changes)
@@ -119,23 +116,29 @@ def _write(core: Core, draft: str, metadata: dict[str, Any]) -> None:
         connection.create(directory.catalog_path(draft, 0), copy.backup)
 
 
-def _buffer_copy(core: Core, partition: str, found: buffer_files.Record, target: str) -> Any:
-    try:
-        return buffer_files.copy(core.path, found, target)
-    except FileNotFoundError:
-        if core.read(buffer_files.record, partition) == found:
-            raise
-        return None  # Deleted while the checkpoint was made.
+def _copy_buffers(
+    engine: Engine, db: Database, target: str
+) -> dict[str, buffer_files.Record | None]:
+    """The record of each copy, or None for a buffer that was deleted meanwhile."""
+    copies: dict[str, buffer_files.Record | None] = {}
+    for partition, buffer in buffer_files.records(db).items():
+        try:
+            copies[partition] = buffer_files.copy(engine.path, buffer, target)
+        except FileNotFoundError:
+            if engine.read(buffer_files.record, partition) == buffer:
+                raise
+            copies[partition] = None
+    return copies
 
 
-def _share(core: Core, segment: SegmentUsage, target: str) -> None:
-    source = segment_path(core.path, segment.id)
-    if core.reader.size(segment.id) < segment.size:
+def _share(engine: Engine, segment: SegmentUsage, target: str) -> None:
+    source = segment_path(engine.path, segment.id)
+    if engine.reader.size(segment.id) < segment.size:
         raise DamagedError(
             f"segment {source} is truncated; run `tqlite verify` to see what it held"
         )
     linked = False
-    if core.host.mount.locks_trusted and not core.locks.appending(segment.id):
+    if engine.host.mount.locks_trusted and not engine.locks.appending(segment.id):
         with contextlib.suppress(OSError):  # Another filesystem, or one without links.
             os.link(source, target)
             linked = True
@@ -146,33 +149,36 @@ def _share(core: Core, segment: SegmentUsage, target: str) -> None:
 
 def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[str, Any]:
     """Replace the store's state, and return the checkpoint's metadata."""
-    core = handle.writer.core
+    engine = handle.writer()
     with contextlib.ExitStack() as stack:
-        other = stack.enter_context(contextlib.closing(Handle(origin, Options(readonly=True)))).core
-        if other is core:
+        checkpoint = stack.enter_context(contextlib.closing(Handle(origin, Options(readonly=True))))
+        other = checkpoint.engine
+        if other is engine:
             raise InvalidInputError(f"{handle.path!r} cannot be loaded into itself")
-        core.attach()
-        stack.callback(handle.writer.upkeep.tidy)
+        stack.callback(engine.upkeep.tidy)
         stack.enter_context(Pin(other.path))
         source = stack.enter_context(contextlib.closing(other.read(copying.detached_copy)))
-        live = [segment for segment in queries.segments(source) if segment.live]
-        numbers = core.new_segments(len(live))
+        live = [segment for segment in reads.segments(source) if segment.live]
+        numbers = engine.new_segments(len(live))
         for number in numbers:
-            stack.callback(core.locks.stop_appending, number)
+            stack.callback(engine.locks.stop_appending, number)
         for segment, number in zip(live, numbers, strict=True):
-            files.remove(segment_path(core.path, number))  # An orphan of a power cut.
-            _share(other, segment, segment_path(core.path, number))
-        files.sync_path(f"{core.path}/segments")
-        stack.enter_context(core.locks.buffers)
-        stack.callback(buffer_files.remove_unrecorded, core)
-        buffers = {
-            p: _buffer_copy(other, p, r, core.path) for p, r in buffer_files.records(source).items()
-        }
-        crashpoints.reached("checkpoint:linked")
-        note = queries.note(source, KIND, "") or {}
+            files.remove(segment_path(engine.path, number))  # An orphan of a power cut.
+            _share(other, segment, segment_path(engine.path, number))
+        files.sync_path(f"{engine.path}/segments")
+        note = reads.note(source, KIND, "") or {}
         renumbered = dict(zip((segment.id for segment in live), numbers, strict=True))
-        core.write(_replacement(source, renumbered, buffers, note, as_checkpoint))
-        core.publish()
+
+        def replace() -> None:
+            try:
+                buffers = _copy_buffers(other, source, engine.path)
+                crashpoints.reached("checkpoint:linked")
+                engine.commit(_replacement(source, renumbered, buffers, note, as_checkpoint))
+                engine.publish()
+            finally:
+                buffer_files.remove_unrecorded(engine)
+
+        engine.locks.buffers.run(replace)
     return note.get("metadata", {})  # type: ignore[no-any-return]
 
 
@@ -185,14 +191,10 @@ def _replacement(
 ) -> Callable[[Changes], None]:
     def change(changes: Changes) -> None:
         # An id never comes to mean another sample: only a store's own samples keep theirs.
-        saved = queries.state(source)
-        own = (note.get("store"), note.get("next_sample")) == (
-            changes.state.store,
-            saved.next_sample,
-        )
-        copying.replace_all(
-            changes, source, segments, 0 if own or as_checkpoint else changes.next_sample
-        )
+        saved = reads.state(source)
+        origin = note.get("store"), note.get("next_sample")
+        same_ids = as_checkpoint or origin == (changes.state.store, saved.next_sample)
+        copying.replace_all(changes, source, segments, 0 if same_ids else changes.next_sample)
         for partition in {*buffer_files.records(changes.db), *buffers}:
             changes.set_note(buffer_files.KIND, partition, buffers.get(partition))
         if as_checkpoint:

@@ -5,40 +5,38 @@ put or a clear in between wins, and a kill at any moment leaves only an unused c
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tqlite import crashpoints
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.queries import Rows, SegmentUsage
-from tqlite.catalog.tables import KEPT, LIVE
+from tqlite.catalog.reads import SegmentUsage
 from tqlite.disk import compression, reserve
-from tqlite.disk.appender import Appender, Lease
-from tqlite.disk.memory import Ints
-from tqlite.disk.segments import CHECKSUM_MASK, HEAD, OFFSET, SIZE, raw_sizes, slices, split
-from tqlite.engine import commits
-from tqlite.engine.core import Core
+from tqlite.disk.appender import Lease
+from tqlite.engine import put
 from tqlite.engine.reclaim import reclaim
-from tqlite.errors import DamagedError
+from tqlite.errors import DamagedError, SegmentMissingError
+from tqlite.values.batch import Batch, Column
+from tqlite.values.extents import Extents, Ints, slices, split_bytes
+
+if TYPE_CHECKING:
+    from tqlite.engine.engine import Engine
+
+Progress = Callable[[int, int], object]  # How much is done, and how much there is.
 
 _ROWS_A_COMMIT = 1 << 15
 _SEGMENTS_A_STEP = 1024
 
 
-class _Moved(NamedTuple):
-    part: int
-    table: str
-    old: Rows
-    extents: list[bytes]
-
-
-def candidates(core: Core) -> list[SegmentUsage]:
+def candidates(engine: "Engine") -> list[SegmentUsage]:
     """The sealed segments with live values, those that are cheapest to empty first."""
-    found = [s for s in core.read(queries.segments) if s.live and not core.locks.appending(s.id)]
-    return sorted(found, key=lambda segment: (segment.live / max(1, segment.size), segment.id))
+    live = [segment for segment in engine.read(reads.segments) if segment.live]
+    sealed = [segment for segment in live if not engine.locks.appending(segment.id)]
+    return sorted(sealed, key=lambda segment: (segment.live / max(1, segment.size), segment.id))
 
 
 def steps(segments: Sequence[SegmentUsage], limit: int) -> Iterator[list[SegmentUsage]]:
@@ -48,106 +46,107 @@ def steps(segments: Sequence[SegmentUsage], limit: int) -> Iterator[list[Segment
             yield list(segments[at : min(part.stop, at + _SEGMENTS_A_STEP)])
 
 
+def compact_all(engine: "Engine", compress: bool, progress: Progress | None) -> None:
+    """Rewrite each segment that has dead bytes, and the small ones. Needs the compaction lock."""
+    sealed = [_measured(engine, segment) for segment in candidates(engine)]
+    wasteful = {segment for segment in sealed if segment.live < segment.size}
+    small = {segment for segment in sealed if 2 * segment.size < engine.segment_limit}
+    worth_it = wasteful | small if len(wasteful | small) > 1 else wasteful
+    chosen = [segment for segment in sealed if compress or segment in worth_it]
+    Compactor(engine, compress=compress).run(chosen, progress)
+
+
+def _measured(engine: "Engine", segment: SegmentUsage) -> SegmentUsage:
+    """With what a killed writer appended and never committed."""
+    try:
+        return segment._replace(size=max(segment.size, engine.reader.size(segment.id)))
+    except SegmentMissingError:
+        return segment
+
+
 class Compactor:
     """Runs under the compaction lock. It has its own segment, apart from short-lived new puts."""
 
-    def __init__(self, core: Core, *, compress: bool = False) -> None:
-        self._core, self._compress = core, compress
-        self._appender: Appender = core.new_appender()
+    def __init__(self, engine: "Engine", *, compress: bool = False) -> None:
+        self._engine, self._compress = engine, compress
+        self._appender = engine.new_appender()
         self._lease: Lease = {}
-        self._moved: list[_Moved] = []
+        self._moved: list[tuple[str, Batch, Batch]] = []  # A table, and rows before and after.
 
-    def run(
-        self, segments: Sequence[SegmentUsage], progress: Callable[[int], object] | None = None
-    ) -> None:
+    def run(self, segments: Sequence[SegmentUsage], progress: Progress | None = None) -> None:
+        done, total = 0, sum(segment.live for segment in segments)
         try:
-            for group in steps(segments, self._appender.limit):
-                try:
-                    self._empty(group)
-                except OSError:  # Likely a full disk: free what the attempt took, and the reserve.
-                    self._abandon()
-                    reclaim(self._core)
-                    reserve.spend(self._core.path)
-                    self._empty(group)
-                reclaim(self._core)
+            for group in steps(segments, self._engine.segment_limit):
+                attempt = functools.partial(self._empty, group)
+                reserve.spending_if_need_be(self._engine.path, attempt, OSError, self._abandon)
+                reclaim(self._engine)
+                done += sum(segment.live for segment in group)
                 if progress:
-                    progress(sum(segment.live for segment in group))
+                    progress(done, total)
         finally:
             self._abandon()
-            with contextlib.suppress(OSError):
-                reclaim(self._core)
 
     def _abandon(self) -> None:
+        """Free what was copied and not committed."""
         self._moved = []
         self._appender.seal()
         self._appender.release(self._lease)
+        with contextlib.suppress(OSError):
+            reclaim(self._engine)
 
     def _empty(self, group: list[SegmentUsage]) -> None:
-        core, victims = self._core, np.array([segment.id for segment in group])
-        lowest, last = min(s.first for s in group), max(s.last for s in group)
-        tables = {(used.part, KEPT if used.cleared else LIVE) for used in core.read(queries.usage)}
-        for part, table in sorted(tables):
-            first = lowest
-            while (rows := core.read(queries.page, part, table, first, last)).keys:
-                first = rows.ids[-1] + 1
-                self._copy(part, table, rows, victims)
-                if sum(len(moved.extents) for moved in self._moved) >= _ROWS_A_COMMIT:
-                    self._commit()
+        victims = np.array([segment.id for segment in group])
+        ids = min(segment.first for segment in group), max(segment.last for segment in group)
+        for table, page in reads.all_pages(self._engine.read, reads.Scope(ids=ids)):
+            old = page.where(page.sum_by_sample(lambda column: column.extents.stored_in(victims)))
+            if old:
+                self._moved.append((table, old, old.edited(functools.partial(self._copy, victims))))
+            if sum(len(old) for _, old, _ in self._moved) >= _ROWS_A_COMMIT:
+                self._commit()
         self._commit()
 
-    def _copy(self, part: int, table: str, rows: Rows, victims: Ints) -> None:
-        for layout, positions, original in rows.table().groups:
-            hits = np.isin(original[:, layout.starts + HEAD] >> 32, victims)
-            hits &= original[:, layout.starts + SIZE] > 0
-            touched = np.flatnonzero(hits.any(1))
-            matrix, hits = original[touched], hits[touched]
-            for column, (field, place) in enumerate(layout.places.values()):
-                chosen = np.flatnonzero(hits[:, column])
-                for piece in slices(matrix[chosen, place.start + SIZE], self._appender.limit // 4):
-                    self._copy_values(matrix[:, place], chosen[piece], field.itemsize)
-            if len(touched):
-                old = rows.take((touched if positions is None else positions[touched]).tolist())
-                self._moved.append(_Moved(part, table, old, layout.repack(matrix)))
+    def _copy(self, victims: Ints, column: Column) -> None:
+        moving = np.flatnonzero(column.extents.stored_in(victims))
+        for piece in slices(column.extents.sizes[moving], self._engine.segment_limit // 4):
+            self._copy_values(column.extents, moving[piece], column.field.itemsize)
 
-    def _copy_values(self, extents: Ints, chosen: Ints, itemsize: int) -> None:
-        """Append the chosen values, and point their extents at the copies. Damage stays
-        where it"""
-        reader, source = self._core.reader, extents[chosen]
+    def _copy_values(self, extents: Extents, moving: Ints, itemsize: int) -> None:
+        """Append those values, and point their extents at the copies. Damage stays where it is."""
+        reader, source = self._engine.reader, extents[moving]
         try:
             if self._compress:
-                raw = reader.read(source, itemsize, verify=True, patient=False)
-                buffers = compression.deflate(split(raw, raw_sizes(source, itemsize).tolist()))
+                raw = reader.read(source, itemsize, patient=False)
+                values = split_bytes(raw.data, source.raw_sizes(itemsize).tolist())
+                buffers = compression.deflate(values)
                 sizes = np.array(list(map(len, buffers)))
             else:  # A checksum moves with its value, so a flipped bit is still found afterwards.
-                buffers, sizes = [reader.read_stored(source)], source[:, SIZE]
+                buffers, sizes = [reader.read_stored(source)], source.sizes
         except DamagedError:
-            for half in np.array_split(chosen, 2) if len(chosen) > 1 else ():
-                self._copy_values(extents, half, itemsize)
+            if len(moving) > 1:
+                for half in np.array_split(moving, 2):
+                    self._copy_values(extents, half, itemsize)
             return
         segment, offset = self._appender.append(
             buffers, int(sizes.sum()), self._lease, durable=True
         )
-        extents[chosen, HEAD] = (source[:, HEAD] & CHECKSUM_MASK) | (segment << 32)
-        extents[chosen, OFFSET] = offset + sizes.cumsum() - sizes
-        extents[chosen, SIZE] = sizes
+        extents.relocate(moving, segment, offset, sizes)
 
     def _commit(self) -> None:
         if not self._moved:
             return
-        commits.sync(self._lease)
+        put.sync(self._lease)
         crashpoints.reached("compact:copied")
 
         def change(changes: Changes) -> None:
-            commits.record(changes, self._lease, synced=True)
-            for part, table, old, extents in self._moved:
-                now = queries.by_numbers(changes.db, part, old.numbers, table)
-                plans = dict(zip(old.numbers, zip(old.extents, extents, strict=True), strict=True))
-                same = now.take(
-                    [at for at, n in enumerate(now.numbers) if now.extents[at] == plans[n][0]]
-                )
-                if same.keys:
-                    changes.move(part, table, same, [plans[number][1] for number in same.numbers])
+            put.record(changes, self._lease, synced=True)
+            for table, old, new in self._moved:
+                copied = dict(zip(old.numbers, old.packed_rows, strict=True))
+                copies = dict(zip(new.numbers, new.packed_rows, strict=True))
+                now = reads.by_numbers(changes.db, old.partition, old.numbers, table)
+                rows_now = zip(now.numbers, now.packed_rows, strict=True)
+                if same := now.where(row == copied[number] for number, row in rows_now):
+                    changes.move(table, same, [copies[number] for number in same.numbers])
 
-        self._core.write(change, freeing=True)
+        self._engine.commit(change, freeing=True)
         self._moved = []
         self._appender.release(self._lease)

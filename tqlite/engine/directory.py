@@ -6,11 +6,23 @@ import re
 
 from tqlite.catalog import connection
 from tqlite.disk import files, reserve
+from tqlite.disk.files import segment_files
 from tqlite.disk.locks import MARKER, Locks
-from tqlite.disk.segments import segment_files
-from tqlite.errors import AlreadyExistsError, DamagedError, StoreNotFoundError
+from tqlite.errors import (
+    AlreadyExistsError,
+    DamagedError,
+    InvalidTypeError,
+    StoreNotFoundError,
+    brief,
+)
 
 SUBDIRECTORIES = ("segments", "buffers")
+
+
+def real_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidTypeError(f"a store's path must be a non-empty str or path, not {brief(path)}")
+    return os.path.realpath(os.path.expanduser(os.fsdecode(path)))
 
 
 def is_store(path: str) -> bool:
@@ -28,8 +40,7 @@ def newest_catalog(directory: str) -> str | None:
 
 
 def claim(path: str, *, create: bool) -> None:
-    """See that `path` has a store's marker. Racing creators all make it first, so none is
-    refused."""
+    """See that `path` has a store's marker. Racing creators make it first, so all succeed."""
     if is_store(path):
         return
     if not create:
@@ -63,9 +74,12 @@ def furnish(directory: str, locks: Locks, *, create: bool) -> None:
         raise DamagedError(f"the store at {directory!r} has segments, but its catalog is missing")
     if not create:
         raise StoreNotFoundError(f"the tqlite store at {directory!r} is not fully created yet")
-    with locks.commit:
+
+    def fill() -> None:
         if not newest_catalog(directory):
             for name in SUBDIRECTORIES:
                 os.makedirs(os.path.join(directory, name), exist_ok=True)
             connection.create(catalog_path(directory, 0))
             reserve.keep(directory)
+
+    locks.commit.run(fill)

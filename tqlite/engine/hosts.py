@@ -12,8 +12,8 @@ import time
 from typing import Any
 
 from tqlite import crashpoints
-from tqlite.catalog import connection, queries
-from tqlite.catalog.connection import COPY, FROZEN, READ, SIDE_FILES, WRITE, Database, Source
+from tqlite.catalog import connection, reads
+from tqlite.catalog.connection import COPY, FROZEN, READ, SIDE_FILES, WRITE, CatalogFile, Database
 from tqlite.disk import files
 from tqlite.disk.locks import Locks
 from tqlite.disk.mounts import mount_of
@@ -31,23 +31,23 @@ class Host:
         self.mount = mount_of(directory)
         # A store with owners may be a local disk here and a network disk elsewhere.
         self.shared = not self.mount.local or os.path.isdir(self._folder)
-        self.writing: Source | None = None
+        self.writing: CatalogFile | None = None
         self._generation = 0
-        self._reading: Source | None = None
-        self.distrust_log = False  # Set when the log holds puts that a power cut damaged.
+        self._reading: CatalogFile | None = None
+        self._distrust_log = False  # Set when the log holds puts that a power cut damaged.
 
     def _listing(self) -> dict[str, list[tuple[int, ...]]]:
         """The numbers in the names of owner files, closing marks and publications, ascending.
 
         Always from a listing: a network filesystem may remember that a single name was missing.
         """
-        found: dict[str, list[tuple[int, ...]]] = {"owner": [], "closed": [], "published": []}
+        listing: dict[str, list[tuple[int, ...]]] = {"owner": [], "closed": [], "published": []}
         with contextlib.suppress(FileNotFoundError):
             for name in os.listdir(self._folder):
                 kind, *numbers = name.split("-")
-                if kind in found and all(map(str.isdecimal, numbers)):
-                    found[kind].append(tuple(map(int, numbers)))
-        return {kind: sorted(numbers) for kind, numbers in found.items()}
+                if kind in listing and all(map(str.isdecimal, numbers)):
+                    listing[kind].append(tuple(map(int, numbers)))
+        return {kind: sorted(numbers) for kind, numbers in listing.items()}
 
     def _file(self, kind: str, *numbers: int) -> str:
         return os.path.join(self._folder, "-".join([kind, *map(str, numbers)]))
@@ -73,37 +73,56 @@ class Host:
         trusted = owner["locks_trusted"] and self.mount.locks_trusted
         return not owner["closed"] and (not trusted or self._locks.writer_alive())
 
-    def source(self) -> Source:
-        """Where to read from now."""
-        if source := self.writing or self._reading:
-            return source
+    def catalog_to_read(self) -> CatalogFile:
+        """For a process that does not write. The first case that fits decides:
+
+        | the last writer is                    | what is read                          |
+        | closed, or alive on another host      | its last publication                  |
+        | elsewhere, and dead or unpublished    | its catalog: a copy, if it has a log  |
+        | here, with a log SQLite cannot read   | a repaired copy of its catalog        |
+        | here                                  | its catalog, in place                 |
+        """
+        if self._reading:
+            return self._reading
         owner = self.owner() if self.shared else None
-        if owner and (owner["closed"] or owner["host"] != self.mount.host) and owner["published"]:
-            if owner["closed"] or self._may_be_alive(owner):
-                return Source(self._file("published", *owner["published"]), FROZEN)
+        if owner and owner["published"]:
+            is_remote = owner["host"] != self.mount.host
+            if owner["closed"] or (is_remote and self._may_be_alive(owner)):
+                return CatalogFile(self._file("published", *owner["published"]), FROZEN)
         path = self._catalog()
-        elsewhere = self.shared and (owner is None or owner["host"] != self.mount.host)
-        if elsewhere and owner is None and self._locks.writer_alive() and self.owner() is None:
+        elsewhere = self.shared and self._written_elsewhere(owner, path)
+        try:
+            stamp = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, (path, f"{path}-wal"))]
+        except FileNotFoundError:
+            return CatalogFile(path, COPY, os.stat(path).st_mtime_ns)
+        log_size = stamp[1][0]
+        if elsewhere:
+            return CatalogFile(path, COPY if log_size else FROZEN, stamp)
+        if self._log_is_unreadable(path, log_size):
+            return CatalogFile(path, COPY, stamp)
+        self._reading = None if self.shared else CatalogFile(path, READ)
+        return CatalogFile(path, READ)
+
+    def _written_elsewhere(self, owner: dict[str, Any] | None, path: str) -> bool:
+        if owner:  # Until this host has carried the catalog over, it is still the last one's.
+            carried = path == catalog_path(self._directory, owner["generation"])
+            return owner["host"] != self.mount.host or not carried
+        if self._locks.writer_alive() and self.owner() is None:
             raise WriterConflictError(
                 f"another host writes to {self._directory!r} as to a local disk, and publishes "
                 "nothing; start that writer with TQLITE_DISK=shared"
             )
-        if owner and not elsewhere and path != catalog_path(self._directory, owner["generation"]):
-            elsewhere = True  # This host is still carrying the catalog over.
-        try:
-            stamp = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, (path, f"{path}-wal"))]
-        except FileNotFoundError:
-            return Source(path, COPY, os.stat(path).st_mtime_ns)
-        self.distrust_log = self.distrust_log and not self._locks.writer_alive()
+        return True
+
+    def _log_is_unreadable(self, path: str, size: int) -> bool:
         # Without write access, SQLite spins on a log that a kill left with only its header.
-        stuck = stamp[1][0] == _LOG_HEADER and not self._locks.writer_alive()
-        if elsewhere or stuck or self.distrust_log or not os.path.exists(f"{path}-shm"):
-            return Source(path, FROZEN if elsewhere and not stamp[1][0] else COPY, stamp)
-        self._reading = None if self.shared else Source(path, READ)
-        return Source(path, READ)
+        suspect = self._distrust_log or size == _LOG_HEADER
+        if suspect and self._locks.writer_alive():  # It has recovered the log.
+            suspect = self._distrust_log = False
+        return suspect or not os.path.exists(f"{path}-shm")
 
     def read_a_repaired_copy(self) -> None:
-        self.distrust_log, self._reading = True, None
+        self._distrust_log, self._reading = True, None
 
     def _catalog(self) -> str:
         path = newest_catalog(self._directory)
@@ -113,11 +132,12 @@ class Host:
 
     def publication_age(self) -> float | None:
         """Seconds since the publication that is read, while its writer may have gone further."""
-        owner = self.owner() if self.shared else None
-        source = self.source()
-        if owner is None or owner["closed"] or not source.path.startswith(self._folder):
+        owner = self.owner() if self.shared and not self.writing else None
+        if owner is None or owner["closed"]:
             return None
-        return max(0.0, time.time() - os.stat(source.path).st_mtime)
+        file = self.catalog_to_read()
+        is_publication = file.path.startswith(self._folder)
+        return max(0.0, time.time() - os.stat(file.path).st_mtime) if is_publication else None
 
     def attach(self) -> bool:
         """Become a writer, and say whether no other is alive. Needs the commit lock."""
@@ -134,7 +154,7 @@ class Host:
                 self._take_over(owner["generation"] + 1 if owner else 1)
             path = catalog_path(self._directory, self._generation)
         self._locks.attach()
-        self.writing = Source(path, WRITE)
+        self.writing = CatalogFile(path, WRITE)
         return alone
 
     def _is_gone(self, owner: dict[str, Any]) -> bool:
@@ -191,10 +211,9 @@ class Host:
                 files.remove(leftover)
             raise
         crashpoints.reached("takeover:carried")
+        current = [os.path.basename(new) + suffix for suffix in ("", *SIDE_FILES)]
         for name in os.listdir(self._directory):
-            if name.startswith("catalog-") and name not in [
-                os.path.basename(new) + s for s in ("", *SIDE_FILES)
-            ]:
+            if name.startswith("catalog-") and name not in current:
                 files.remove(os.path.join(self._directory, name))
         listing = self._listing()
         for kind in ("owner", "closed"):
@@ -213,7 +232,7 @@ class Host:
 
     def publish(self, db: Database) -> None:
         """Copy the catalog for other hosts, unless that state is published. Two copies are kept."""
-        current = (self._generation, queries.version(db))
+        current = (self._generation, reads.version(db))
         published = self._listing()["published"]
         if not published or published[-1] < current:
             connection.create(self._file("published", *current), db.backup, side_files=False)

@@ -1,64 +1,106 @@
 """What a store holds, from totals that cost the same for any number of samples."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-from tqlite.catalog import queries, tables
+from tqlite.catalog import reads, tables
 from tqlite.catalog.connection import Database
-from tqlite.catalog.queries import Usage
-from tqlite.engine import buffer_files
-from tqlite.engine.checkpoints import KIND
-from tqlite.engine.handle import Handle
-from tqlite.values.names import shown
+from tqlite.engine import buffer_files, checkpoints
+from tqlite.engine.engine import Handle
+from tqlite.values.names import FieldPath, shown
 
 
-def sample_count(db: Database, *, cleared: bool = False) -> int:
-    return sum(used.samples for used in queries.usage(db) if used.cleared == cleared)
+class PartitionInfo(TypedDict):
+    """Its live and its kept samples, the stored bytes of each, and the names of their fields."""
+
+    samples: int
+    bytes: int
+    cleared_samples: int
+    cleared_bytes: int
+    fields: list[str]
 
 
-def _totals(usage: list[Usage]) -> dict[str, int]:
-    live, kept = ([used for used in usage if used.cleared == flag] for flag in (0, 1))
+class BufferInfo(TypedDict):
+    batch_size: list[int]
+    fields: list[str | FieldPath]
+    bytes: int
+
+
+class StoreInfo(TypedDict):
+    """What `Store.info` returns. Sizes are as stored, but for `raw_bytes`."""
+
+    path: str
+    format: int
+    samples: int
+    cleared_samples: int
+    live_bytes: int
+    cleared_bytes: int
+    dead_bytes: int
+    raw_bytes: int
+    catalog_bytes: int
+    segments: int
+    compression: Literal["zstd"] | dict[str, str] | None
+    keep_cleared: bool
+    partitions: dict[str, PartitionInfo]
+    views: dict[str, str]
+    buffers: dict[str, BufferInfo]
+    checkpoint: dict[str, Any] | None
+    disk: str
+    writer: dict[str, str | int | None]
+    publication_age: float | None
+    samples_ever: int
+    commits: int
+
+
+def sample_count(db: Database) -> int:
+    return sum(used.samples for used in reads.usage(db) if not used.kept)
+
+
+def _summed(usage: list[reads.Usage], *, kept: bool) -> PartitionInfo:
+    schemas = [used.schema for used in usage if used.samples and (kept or not used.kept)]
     return {
-        "samples": sum(used.samples for used in live),
-        "bytes": sum(used.stored for used in live),
-        "cleared_samples": sum(used.samples for used in kept),
-        "cleared_bytes": sum(used.stored for used in kept),
+        "samples": sum(used.samples for used in usage if not used.kept),
+        "bytes": sum(used.stored for used in usage if not used.kept),
+        "cleared_samples": sum(used.samples for used in usage if used.kept),
+        "cleared_bytes": sum(used.stored for used in usage if used.kept),
+        "fields": sorted({name for schema in schemas for name in schema.names}),
     }
 
 
-def partitions(db: Database, *, cleared: bool = False) -> dict[str, dict[str, Any]]:
-    """Counts, sizes and fields. With `cleared`, also what only cleared samples have."""
-    by_partition: dict[int, list[Usage]] = {}
-    for used in queries.usage(db):
-        by_partition.setdefault(used.part, []).append(used)
-    found = {}
-    for partition in queries.partitions(db):
-        if partition.listed or cleared:
-            own = by_partition.get(partition.id, [])
-            layouts = [
-                used.layout for used in own if used.samples and (cleared or not used.cleared)
-            ]
-            fields = sorted({name for layout in layouts for name in layout.names})
-            found[partition.name] = {**_totals(own), "fields": fields}
-    return found
+def partitions(db: Database, kept: bool = False) -> dict[str, PartitionInfo]:
+    """With `kept`, also the partitions and fields that only kept samples have."""
+    usage: dict[int, list[reads.Usage]] = {}
+    for used in reads.usage(db):
+        usage.setdefault(used.part, []).append(used)
+    chosen = reads.chosen_partitions(db, None, kept=kept)
+    return {each.name: _summed(usage.get(each.id, []), kept=kept) for each in chosen}
 
 
-def buffers(db: Database) -> dict[str, dict[str, Any]]:
+def _buffer(buffer: buffer_files.Record) -> BufferInfo:
     return {
-        partition: {
-            "batch_size": list(found.batch_size),
-            "fields": [shown(field.path) for field in sorted(found.fields)],
-            "bytes": sum(map(found.size, found.fields)),
-        }
-        for partition, found in buffer_files.records(db).items()
+        "batch_size": list(buffer.batch_size),
+        "fields": [shown(field.path) for field in sorted(buffer.fields)],
+        "bytes": sum(map(buffer.size, buffer.fields)),
     }
 
 
-def info(handle: Handle) -> dict[str, Any]:
-    def read(db: Database) -> dict[str, Any]:
-        state, usage = queries.state(db), queries.usage(db)
-        count, size, live = queries.segment_totals(db)
-        setting = queries.parse_json(state.compression)
-        totals = _totals(usage)
+def _compression(state: reads.State) -> Literal["zstd"] | dict[str, str] | None:
+    setting = reads.parse_json(state.compression)
+    if isinstance(setting, list):
+        return dict.fromkeys(setting, "zstd")
+    return "zstd" if setting else None
+
+
+def info(handle: Handle) -> StoreInfo:
+    host = handle.engine.host
+    writer: dict[str, Any] = {"active": handle.engine.locks.writer_alive()}
+    if host.shared and (owner := host.owner()):
+        writer |= {"host": owner["name"], "pid": owner["pid"], "closed": owner["closed"]}
+    publication_age = host.publication_age()
+
+    def read(db: Database) -> StoreInfo:
+        state, usage = reads.state(db), reads.usage(db)
+        count, size, live = reads.segment_totals(db)
+        totals = _summed(usage, kept=False)
         return {
             "path": handle.path,
             "format": tables.FORMAT,
@@ -68,28 +110,19 @@ def info(handle: Handle) -> dict[str, Any]:
             "cleared_bytes": totals["cleared_bytes"],
             "dead_bytes": size - live,
             "raw_bytes": sum(used.raw for used in usage),
-            "catalog_bytes": queries.size(db),
+            "catalog_bytes": reads.size(db),
             "segments": count,
-            "compression": dict.fromkeys(setting, "zstd")
-            if isinstance(setting, list)
-            else "zstd"
-            if setting
-            else None,
+            "compression": _compression(state),
             "keep_cleared": bool(state.keep_cleared),
             "partitions": partitions(db),
-            "views": {name: view["partition"] for name, view in queries.notes(db, "view").items()},
-            "buffers": buffers(db),
-            "checkpoint": (queries.note(db, KIND, "") or {}).get("metadata"),
+            "views": {name: view["partition"] for name, view in reads.notes(db, "view").items()},
+            "buffers": {name: _buffer(each) for name, each in buffer_files.records(db).items()},
+            "checkpoint": (reads.note(db, checkpoints.KIND, "") or {}).get("metadata"),
+            "disk": "shared" if host.shared and host.mount.local else host.mount.kind,
+            "writer": writer,
+            "publication_age": publication_age,
+            "samples_ever": state.next_sample,
+            "commits": state.version,
         }
 
-    host = handle.core.host
-    owner = host.owner() if host.shared else None
-    writer = {"active": handle.core.locks.writer_alive()}
-    if owner:
-        writer |= {"host": owner["name"], "pid": owner["pid"], "closed": owner["closed"]}
-    disk = "shared" if host.shared and host.mount.local else host.mount.kind
-    return handle.read(read) | {
-        "disk": disk,
-        "writer": writer,
-        "publication_age": host.publication_age(),
-    }
+    return handle.read(read)

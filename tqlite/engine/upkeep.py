@@ -1,15 +1,19 @@
 """The work that keeps disk and descriptors in step with the live data, without being asked."""
 
+import contextlib
 import logging
 import threading
 import time
+from typing import TYPE_CHECKING
 
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.disk import arena, reserve
-from tqlite.engine import compaction
-from tqlite.engine.core import Core
-from tqlite.engine.reclaim import reclaim
+from tqlite.engine import buffer_files, compaction
+from tqlite.engine.reclaim import collect_orphans, reclaim
 from tqlite.errors import TqliteError
+
+if TYPE_CHECKING:
+    from tqlite.engine.engine import Engine
 
 log = logging.getLogger("tqlite")
 
@@ -24,9 +28,10 @@ _FREE_PAGES = 2048
 class Upkeep:
     """Tidies after writes, in the writer's thread, and once a second in a thread of its own."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._segments_seen = core.segments_made
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        # What commits have done since the last tidying: made a segment, emptied one, freed bytes.
+        self.grew, self.emptied, self.freed = False, False, 0
         self._unfinished = False
         self._next_try = self._next_publication = 0.0
         self._stop = threading.Event()
@@ -44,36 +49,52 @@ class Upkeep:
                         return
                     self.thread = thread
 
-    def stop(self) -> None:
+    def finish(self) -> None:
+        """As the store closes."""
         self._stop.set()
         arena.release()
         if self.thread and self.thread is not threading.current_thread():
             self.thread.join()
+        self._engine.appender.seal()
+        if self._engine.host.writing:
+            self.tidy()
+            with contextlib.suppress(OSError, TqliteError):
+                self._engine.shrink_catalog(_FREE_PAGES)
 
     def after_write(self) -> None:
         self.start()
         overdue = self._unfinished and time.monotonic() > self._next_try
-        core = self._core
-        changed = core.emptied or core.segments_made != self._segments_seen
-        if overdue or changed or core.freed > core.appender.limit // 16:
+        if overdue or self.grew or self.emptied or self.freed > self._engine.segment_limit // 16:
             self.tidy()
+
+    def compact(self, compress: bool, progress: compaction.Progress | None) -> None:
+        """Free all dead space now."""
+        engine = self._engine
+        engine.appender.seal()
+        engine.locks.buffers.run(lambda: buffer_files.remove_unrecorded(engine))
+        collect_orphans(engine)
+        reclaim(engine)
+        engine.locks.compaction.run(lambda: compaction.compact_all(engine, compress, progress))
+        self.tidy()
+        engine.shrink_catalog(0)
+        self.start()
 
     def tidy(self) -> None:
         """The write before it is committed, so a failure here is not the caller's."""
-        core, started = self._core, time.monotonic()
-        freed, core.freed, core.emptied = core.freed, 0, False
-        grew, self._segments_seen = core.segments_made != self._segments_seen, core.segments_made
+        engine, started = self._engine, time.monotonic()
+        grew, freed = self.grew, self.freed
+        self.grew, self.emptied, self.freed = False, False, 0
         try:
-            core.check_open()
+            engine.check_open()
             if grew:
-                reserve.keep(core.path)
-            self._unfinished = reclaim(core)
+                reserve.keep(engine.path)
+            self._unfinished = reclaim(engine)
             self._compact_if_wasteful(freed)
-            if core.read(queries.free_pages) > _FREE_PAGES:
+            if engine.read(reads.free_pages) > _FREE_PAGES:
                 self._unfinished = True
         except (OSError, TqliteError) as error:
             self._unfinished = True
-            log.debug("%s: tidying up failed, and is tried again: %s", core.path, error)
+            log.debug("%s: tidying up failed, and is tried again: %s", engine.path, error)
         self._next_try = started + (time.monotonic() - started) / _BACKGROUND_SHARE
 
     def _compact_if_wasteful(self, freed: int) -> None:
@@ -82,18 +103,13 @@ class Upkeep:
         Emptying a segment that is half dead frees more than it copies. So copying as much as the
         last writes freed keeps up with them, and bounds what any one of them waits.
         """
-        core, limit = self._core, self._core.appender.limit
-        count, size, live = core.read(queries.segment_totals)
+        engine, limit = self._engine, self._engine.segment_limit
+        count, size, live = engine.read(reads.segment_totals)
         wasteful = size - live > live + limit
         crowded = count > _SMALL_SEGMENTS + 4 * size // limit
-        if not (wasteful or crowded):
-            return
-        if not core.locks.compaction.acquire(wait=False):  # Another is at it, maybe for minutes.
-            core.freed += freed
-            self._unfinished = True
-            return
-        try:
-            sealed = [s for s in compaction.candidates(core) if not core.locks.pinned(s.id)]
+
+        def compact() -> None:
+            sealed = [s for s in compaction.candidates(engine) if not engine.locks.pinned(s.id)]
             chosen = [s for s in sealed if 2 * s.live < s.size] if wasteful else []
             if crowded and not chosen:
                 small = sorted((s for s in sealed if 4 * s.size < limit), key=lambda s: s.size)
@@ -101,39 +117,39 @@ class Upkeep:
             groups = list(compaction.steps(chosen, limit))
             now = groups[: 1 + freed // limit]
             if now:
-                compaction.Compactor(core).run([segment for group in now for segment in group])
+                compaction.Compactor(engine).run([segment for group in now for segment in group])
             self._unfinished |= len(now) < len(groups)
-        finally:
-            core.locks.compaction.release()
+
+        def postpone() -> None:  # Another is at it, maybe for minutes.
+            self.freed += freed
+            self._unfinished = True
+
+        if wasteful or crowded:
+            engine.locks.compaction.run(compact, if_busy=postpone)
 
     def _run(self) -> None:
         while not self._stop.wait(TICK):
             try:
                 self._tick()
             except (OSError, TqliteError) as error:
-                log.debug("%s: upkeep failed, and is tried again: %s", self._core.path, error)
+                log.debug("%s: upkeep failed, and is tried again: %s", self._engine.path, error)
 
     def _tick(self) -> None:
-        core = self._core
-        core.reader.forget_deleted()
+        engine = self._engine
+        engine.reader.forget_deleted()
         arena.release_if_idle()
-        if not core.host.writing:
+        if not engine.host.writing:
             return
-        core.check_open()
-        if core.host.shared:
-            core.host.beat()
+        engine.check_open()
+        if engine.host.shared:
+            engine.host.beat()
             if (started := time.monotonic()) >= self._next_publication:
-                core.publish()
+                engine.publish()
                 cost = time.monotonic() - started
                 self._next_publication = started + max(PUBLISH_EVERY, cost / _BACKGROUND_SHARE)
-        if core.appender.current and time.monotonic() - core.appender.last_used > IDLE:
-            core.appender.seal()
+        if engine.appender.current and time.monotonic() - engine.appender.last_used > IDLE:
+            engine.appender.seal()
             self._unfinished = True
-        if self._unfinished or core.freed:
+        if self._unfinished or self.freed:
             self.tidy()
-            self.shrink_catalog()
-
-    def shrink_catalog(self, least: int = _FREE_PAGES) -> None:
-        if self._core.read(queries.free_pages) > least:
-            with self._core.locks.commit:
-                self._core.checkpoint(vacuum=True)
+            engine.shrink_catalog(_FREE_PAGES)

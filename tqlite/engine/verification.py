@@ -1,29 +1,25 @@
 """Checking a whole store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.catalog.ledger import Ledger
-from tqlite.catalog.queries import Rows
-from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk.locks import Pin
-from tqlite.disk.segments import SIZE, slices
 from tqlite.engine import buffer_files
-from tqlite.engine.core import Core
+from tqlite.engine.compaction import Progress
+from tqlite.engine.engine import Handle
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import DamagedError
 from tqlite.values import tags
-from tqlite.values.layouts import Column
+from tqlite.values.batch import Batch
+from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath, shown
-
-Progress = Callable[[int, int], object]  # Bytes done, and bytes in all.
 
 
 class Problem(NamedTuple):
-    """Something that `verify` found. Damage to the catalog itself has only a message."""
+    """Something that `Store.verify` found: a `message`, and the `partition`, `key` and `field` that
+    it is about. Damage to the catalog itself has only a message."""
 
     message: str
     partition: str | None = None
@@ -34,72 +30,50 @@ class Problem(NamedTuple):
         return self.message
 
 
-def verify(core: Core, progress: Progress | None = None) -> Iterator[Problem]:
+def verify(handle: Handle, progress: Progress | None = None) -> Iterator[Problem]:
     try:
-        with Pin(core.path):
-            yield from _problems(core, progress or (lambda done, total: None))
+        with Pin(handle.path):
+            yield from _problems(handle, progress or (lambda done, total: None))
     except DamagedError as error:
         yield Problem(str(error))
 
 
-def _problems(core: Core, progress: Progress) -> Iterator[Problem]:
-    for text in core.read(queries.integrity):
+def _problems(handle: Handle, progress: Progress) -> Iterator[Problem]:
+    for text in handle.read(reads.integrity):
         yield Problem(f"the catalog is damaged: {text}")
-    version, ledger = core.read(queries.version), Ledger()
-    done, total = 0, core.read(queries.segment_totals)[2]
-    for partition in core.read(queries.partitions):
-        for table in (LIVE, KEPT):
-            first = 0
-            while (rows := core.read(queries.page, partition.id, table, first)).keys:
-                first = rows.ids[-1] + 1
-                ledger.count(partition.id, table == KEPT, rows.layouts, rows.extents, +1)
-                yield from _damaged_tags(partition.name, rows)
-                reader = ValueReader(
-                    core.reader, partition.name, rows.keys.__getitem__, verify=True
-                )
-                for column in _pieces(rows):
-                    for row, cause in reader.failures(column, lambda *_: None):
-                        message = reader.located(column, row, cause)
-                        yield Problem(
-                            message, partition.name, rows.keys[row], shown(column.field.path)
-                        )
-                    done += int(column.extents[:, SIZE].sum())
-                    progress(done, max(done, total))
-    for name, found in core.read(buffer_files.records).items():
-        for field, message in buffer_files.problems(core.path, found):
-            if core.read(buffer_files.record, name) == found:
+    version, ledger = handle.read(reads.version), Ledger()
+    done, total = 0, handle.read(reads.segment_totals)[2]
+    for table, batch in reads.all_pages(handle.read):
+        ledger.count(table, batch, +1)
+        yield from _damaged_tags(batch)
+        reader = ValueReader.of(handle.engine.reader, batch, verify=True)
+        for column in batch.all_columns():
+            for piece in map(column.part, slices(column.extents.sizes.clip(0, 1 << 40))):
+                for row, cause in reader.failures(piece, lambda *_: None):
+                    about = batch.partition.name, batch.keys[row], shown(column.field.path)
+                    yield Problem(reader.located(column, row, cause), *about)
+                done += int(piece.extents.sizes.sum())
+                progress(done, max(done, total))
+    for name, record in handle.read(buffer_files.records).items():
+        for field, message in buffer_files.problems(handle.path, record):
+            if handle.read(buffer_files.record, name) == record:
                 yield Problem(message, name, None, shown(field.path))
-    ledger.add_up()
-    live = {segment.id: segment.live for segment in core.read(queries.segments) if segment.live}
-    counts = {
-        (u.part, u.cleared, u.layout): [u.samples, u.stored, u.raw]
-        for u in core.read(queries.usage)
-        if u.samples
-    }
-    agreed = (
-        live == {id: size for id, size in ledger.live.items() if size} and counts == ledger.layouts
-    )
-    if not agreed and core.read(queries.version) == version:  # Writers move both while we count.
+    # Writers move both the rows and the totals while we count.
+    if not handle.read(ledger.matches) and handle.read(reads.version) == version:
         yield Problem("the catalog is damaged: its totals do not match its rows")
 
 
-def _pieces(rows: Rows) -> Iterator[Column]:
-    table = rows.table()
-    for path in table.all_paths():
-        for field, positions, extents in table.columns(path):
-            where = np.arange(table.size) if positions is None else positions
-            for part in slices(extents[:, SIZE].clip(0, 1 << 40)):
-                yield Column(field, where[part], extents[part])
+def _damaged_tags(batch: Batch) -> Iterator[Problem]:
+    if not _readable(batch.tag_texts):
+        name = batch.partition.name
+        for key, text in zip(batch.keys, batch.tag_texts, strict=True):
+            if not _readable([text]):
+                yield Problem(f"the tag of key {key!r} in partition {name!r} is damaged", name, key)
 
 
-def _damaged_tags(partition: str, rows: Rows) -> Iterator[Problem]:
+def _readable(texts: Sequence[str]) -> bool:
     try:
-        tags.decode(rows.tags)
+        tags.decode(texts)
     except DamagedError:
-        for key, text in zip(rows.keys, rows.tags, strict=True):
-            try:
-                tags.decode([text])
-            except DamagedError:
-                yield Problem(
-                    f"the tag of key {key!r} in partition {partition!r} is damaged", partition, key
-                )
+        return False
+    return True

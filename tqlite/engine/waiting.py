@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tqlite.catalog import queries
-from tqlite.engine.handle import Handle
+from tqlite.catalog import reads
+from tqlite.engine.engine import Handle
 from tqlite.errors import WaitTimeoutError
 
 T = TypeVar("T")
@@ -20,13 +20,13 @@ def _pace(handle: Handle, timeout: float | None, what: str) -> Iterator[float]:
     seen, pause = None, _FIRST_POLL
     while True:
         started = time.monotonic()
-        if (version := handle.read(queries.version)) != seen:
+        if (version := handle.read(reads.version)) != seen:
             seen, pause = version, _FIRST_POLL
             yield 0.0
         now = time.monotonic()
         if deadline is not None and now >= deadline:
             raise WaitTimeoutError(f"Timeout: timed out after {timeout} s waiting for {what}")
-        remote = handle.core.host.shared and not handle.core.host.writing
+        remote = handle.engine.host.shared and not handle.engine.host.writing
         # A look that took long earns as long a rest, so that waiters leave the writers room.
         rest = _REMOTE_POLL if remote else max(pause, now - started)
         yield rest if deadline is None else min(rest, deadline - now)
@@ -39,8 +39,8 @@ def until(handle: Handle, look: Callable[[], T | None], timeout: float | None, w
     while True:
         if pause := next(pace):
             time.sleep(pause)
-        elif (found := look()) is not None:
-            return found
+        elif (result := look()) is not None:
+            return result
 
 
 async def until_async(
@@ -52,8 +52,8 @@ async def until_async(
     pace = _pace(handle, timeout, what)
     while True:
         # Reading the counter takes microseconds, unless another thread is in a transaction.
-        busy = handle.core.catalog.lock.locked() or handle.core.host.shared
+        busy = handle.engine.catalog.lock.locked() or handle.engine.host.shared
         if pause := await asyncio.to_thread(next, pace) if busy else next(pace):
             await asyncio.sleep(pause)
-        elif (found := await asyncio.to_thread(look)) is not None:
-            return found
+        elif (result := await asyncio.to_thread(look)) is not None:
+            return result

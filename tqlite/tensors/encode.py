@@ -4,9 +4,9 @@ A column is a tensor (dense or jagged), a list with one value a row, or a dict o
 """
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, is_tensor_collection
 from tensordict.utils import LinkedList
 
-from tqlite.disk.segments import slices
+from tqlite.engine.put import BLOCK_BYTES, Block, value_blocks
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
-from tqlite.tensors import convert, private
-from tqlite.values.blocks import BLOCK_BYTES, Block, equal_block, value_blocks
+from tqlite.tensors import private
+from tqlite.values import dtypes
+from tqlite.values.dtypes import NUMERIC, Array, RawTensor
+from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath, check_name, shown
-from tqlite.values.numbers import NUMERIC
 from tqlite.values.objects import Encoder, Pickling
+from tqlite.values.schema import Field
 
 MAX_NESTING = 32
 _FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
@@ -79,10 +81,8 @@ def _items(fields: Any, under: FieldPath) -> list[tuple[str, Any]]:
 
 
 def _stacked(rows: list[Any]) -> Any:
-    nested = is_tensor_collection(rows[0]) and not isinstance(
-        rows[0], NonTensorData | NonTensorStack
-    )
-    return LazyStackedTensorDict(*rows) if nested else rows
+    is_object = isinstance(rows[0], NonTensorData | NonTensorStack)
+    return LazyStackedTensorDict(*rows) if is_tensor_collection(rows[0]) and not is_object else rows
 
 
 def batch_columns(fields: Any, count: int, under: FieldPath = ()) -> Columns:
@@ -101,14 +101,14 @@ def _column(value: Any, count: int, path: FieldPath) -> Any:
     if isinstance(value, NonTensorData) and _is_wrapped_column(value.data, count):
         value = value.data
     if isinstance(value, np.ndarray) and value.ndim:
-        tensor = convert.from_numpy(value)
-        plain = value.ndim == 1 and value.dtype.kind in "OUST"
-        value = tensor if tensor is not None else value.tolist() if plain else list(value)
+        value = _array_column(value)
     if private.is_jagged(value):
         length = value.offsets().shape[0] - 1
+    elif isinstance(value, torch.Tensor) and value.is_nested:
+        value = list(value.unbind())
+        length = len(value)
     elif isinstance(value, torch.Tensor):
-        value = list(value.unbind()) if value.is_nested else value
-        length = len(value) if isinstance(value, list) else value.shape[0] if value.ndim else None
+        length = len(value) if value.ndim else None
     elif isinstance(value, NonTensorStack):
         value = value.tolist()
         length = len(value)
@@ -136,6 +136,12 @@ def _column(value: Any, count: int, path: FieldPath) -> Any:
     return value
 
 
+def _array_column(array: Array) -> Any:
+    if (tensor := from_numpy(array)) is not None:
+        return tensor
+    return array.tolist() if array.ndim == 1 and array.dtype.kind in "OUST" else list(array)
+
+
 def _is_wrapped_column(data: Any, count: int) -> bool:
     """Whether a `NonTensorData`, which stands for one value in all rows, holds one for each.
 
@@ -159,9 +165,9 @@ def _converter(may_pickle: bool) -> Callable[[Any], Any]:
         if type(value) is LinkedList:  # What indexing a TensorDict gives for a column of objects.
             return list(value)
         if may_pickle and isinstance(value, torch.Tensor):
-            if value.is_nested or convert.is_packed(value):
+            if value.is_nested or _is_packed(value):
                 return None
-        return convert.raw(value)
+        return raw_tensor(value)
 
     return converted
 
@@ -197,24 +203,24 @@ def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Bl
 
 def _unpacked(column: Any) -> Any:
     """A sparse or quantized column as a list of its rows, which are pickled one by one."""
-    if type(column) is Single and convert.is_packed(column.tensor):
+    if type(column) is Single and _is_packed(column.tensor):
         return [column.tensor]
-    if isinstance(column, torch.Tensor) and convert.is_packed(column):
+    if isinstance(column, torch.Tensor) and _is_packed(column):
         return [row.clone() for row in column.unbind()]
     return column
 
 
 def _row(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_nested and not convert.is_packed(value):
-        return convert.raw(value)
+    if isinstance(value, torch.Tensor) and not value.is_nested and not _is_packed(value):
+        return raw_tensor(value)
     return value
 
 
 def _dense_block(path: FieldPath, tensor: torch.Tensor, rows: range, batch_dims: int) -> Block:
-    array = convert.as_array(tensor)
+    array = as_array(tensor)
     shape = array.shape[batch_dims:]
-    field = (path, convert.dtype_name(tensor.dtype), array.itemsize, len(shape))
-    return equal_block(field, rows, shape, convert.as_bytes(array))
+    field = Field(path, dtypes.name_of(tensor.dtype), array.itemsize, len(shape))
+    return Block.of_equal_rows(field, rows, shape, array.ravel().view(np.uint8))
 
 
 def _dense_blocks(path: FieldPath, tensor: torch.Tensor) -> Iterator[Block]:
@@ -226,30 +232,65 @@ def _dense_blocks(path: FieldPath, tensor: torch.Tensor) -> Iterator[Block]:
 
 
 def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
-    values, offsets, holes, ragged = private.jagged_parts(nested)
-    lengths = holes or [end - start for start, end in pairwise(offsets)]
-    ends = (
-        [start + length for start, length in zip(offsets, holes, strict=False)]
-        if holes
-        else offsets[-1:]
-    )
-    if min(lengths) < 0 or min(offsets) < 0 or max(ends) > values.shape[ragged]:
+    values, starts, lengths, ragged = private.jagged_parts(nested)
+    ends = list(map(operator.add, starts, lengths))
+    if min(lengths) < 0 or min(starts) < 0 or max(ends) > values.shape[ragged]:
         raise InvalidInputError(f"field {shown(path)!r} has offsets that do not fit its values")
-    if holes or ragged:  # Its rows do not lie back to back.
-        rows = (
-            values.narrow(ragged, start, length)
-            for start, length in zip(offsets, lengths, strict=False)
-        )
-        yield from value_blocks(path, map(convert.raw, rows), encoder, ragged)
+    if ragged or starts[1:] != ends[:-1]:  # Its rows do not lie back to back.
+        rows = map(functools.partial(values.narrow, ragged), starts, lengths)
+        yield from value_blocks(path, map(raw_tensor, rows), encoder, ragged)
         return
     rest, itemsize = values.shape[1:], values.element_size()
-    field, step = (
-        (path, convert.dtype_name(values.dtype), itemsize, values.ndim),
-        rest.numel() * itemsize,
-    )
+    field = Field(path, dtypes.name_of(values.dtype), itemsize, values.ndim)
+    step = rest.numel() * itemsize
     sizes = [length * step for length in lengths]
-    small = (offsets[-1] - offsets[0]) * step <= BLOCK_BYTES
+    small = (ends[-1] - starts[0]) * step <= BLOCK_BYTES
     for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):
-        data = convert.as_bytes(convert.as_array(values[offsets[part.start] : offsets[part.stop]]))
+        data = as_array(values[starts[part.start] : ends[part.stop - 1]]).ravel().view(np.uint8)
         dims = [lengths[part], *([length] * (part.stop - part.start) for length in rest)]
         yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Whether it is sparse or quantized, and so is not its elements back to back."""
+    return tensor.is_quantized or tensor.layout not in (torch.strided, torch.jagged)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """The tensor's elements bit for bit, without a copy where it is a plain tensor on the CPU."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        pass
+    if tensor.is_nested or _is_packed(tensor) or tensor.is_meta:
+        kind = "nested" if tensor.is_nested else "sparse, quantized or meta"
+        raise InvalidTypeError(f"a {kind} tensor cannot be stored here; convert it to a dense one")
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    _, carrier, same = dtypes.in_torch(dtypes.name_of(tensor.dtype), tensor.dtype.itemsize)
+    return (tensor if same else tensor.view(dtypes.torch_dtype(carrier.name))).numpy()
+
+
+def raw_tensor(value: Any) -> RawTensor | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    array = as_array(value)
+    data = array.ravel().view(np.uint8)
+    return RawTensor(dtypes.name_of(value.dtype), array.itemsize, array.shape, data)
+
+
+def from_numpy(array: Array) -> torch.Tensor | None:
+    """A tensor to read from, for a NumPy array of numbers that torch has a dtype for."""
+    if array.dtype.name not in NUMERIC or isinstance(array, np.ma.MaskedArray):
+        return None
+    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if not array.flags.writeable:  # torch warns about these, though nothing here writes.
+        array = np.asarray(_Writable(array))
+    return torch.from_numpy(array)
+
+
+class _Writable:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        described = array.__array_interface__
+        self.__array_interface__ = {**described, "data": (described["data"][0], False)}

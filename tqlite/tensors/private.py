@@ -1,8 +1,9 @@
 """Every use of torch's and tensordict's private parts. The public constructors cost more than a
-small read does; tests/test_shortcuts.py compares each shortcut with the public route."""
+small read does; the tests compare each shortcut with the public route."""
 
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -34,19 +35,22 @@ def jagged(
     return nested
 
 
-def jagged_parts(nested: Any) -> tuple[torch.Tensor, list[int], list[int] | None, int]:
-    """Values, offsets, lengths if it has holes, and the ragged dimension of a row.
+def jagged_parts(nested: Any) -> tuple[torch.Tensor, list[int], list[int], int]:
+    """Its values, each row's start and length in them, and the ragged dimension of a row.
 
     Not `.shape`, which is wrong once a caller has patched `_ragged_idx`.
     """
-    lengths = None if nested._lengths is None else nested._lengths.tolist()
-    return nested._values, nested._offsets.tolist(), lengths, nested._ragged_idx - 1
+    *starts, end = nested._offsets.tolist()
+    if nested._lengths is None:
+        lengths = list(map(operator.sub, [*starts[1:], end], starts))
+    else:
+        lengths = nested._lengths.tolist()
+    return nested._values, starts, lengths, nested._ragged_idx - 1
 
 
 def jagged_shapes(nested: Any) -> list[tuple[int, ...]]:
     """Of its rows, without making them."""
-    values, offsets, holes, ragged = jagged_parts(nested)
-    lengths = holes or [end - start for start, end in itertools.pairwise(offsets)]
+    values, _, lengths, ragged = jagged_parts(nested)
     before, after = tuple(values.shape[:ragged]), tuple(values.shape[ragged + 1 :])
     return [(*before, length, *after) for length in lengths]
 
@@ -71,18 +75,13 @@ def jagged_mapped(nested: Any, change: Callable[[torch.Tensor], torch.Tensor]) -
 
 def jagged_cut(nested: Any, parts: Iterable[slice]) -> list[torch.Tensor]:
     """Copies of runs of rows, from a jagged tensor without holes."""
-    values, offsets, _, dimension = jagged_parts(nested)
+    values, starts, all_lengths, dimension = jagged_parts(nested)
     cut = []
     for part in parts:
-        own = (
-            torch.tensor(offsets[part.start : part.stop + 1], device=values.device)
-            - offsets[part.start]
-        )
-        rows, lengths = (
-            values.narrow(dimension, offsets[part.start], int(own[-1])).clone(),
-            own.diff().tolist(),
-        )
-        cut.append(jagged(rows, own, dimension, min(lengths), max(lengths)))
+        lengths = all_lengths[part]
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=values.device)
+        rows = values.narrow(dimension, starts[part.start], sum(lengths)).clone()
+        cut.append(jagged(rows, offsets, dimension, min(lengths), max(lengths)))
     return cut
 
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from tqlite.engine.handle import Options
+from tqlite.engine.engine import Options
 from tqlite.errors import PickleNotAllowedError
 from tqlite.values import objects, tags
 from tqlite.values.tags import Tag
@@ -21,10 +21,10 @@ def _encode_signed(tag: Tag) -> bytes:
 
 
 def open_raw(allow_pickle: bool, raw: objects.Raw) -> Any:
-    from tqlite.tensors import decode
+    from tqlite.tensors import assemble
 
     try:
-        return decode.opened(raw, allow_pickle=allow_pickle)
+        return assemble.opened(raw, allow_pickle=allow_pickle)
     except PickleNotAllowedError as error:
         raise PickleNotAllowedError(f"a tag cannot be read: {error}") from None
 

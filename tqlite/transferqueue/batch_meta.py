@@ -7,12 +7,15 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from tensordict import TensorDict
 
 from tqlite.errors import InvalidInputError, listed
 from tqlite.meta import copied_tags, even_parts, merged_info, permutation
 from tqlite.transferqueue.field_schemas import (
     SHAPES,
-    Schema,
+    FieldSchema,
     concatenated,
     of_columns,
     rows_of,
@@ -37,12 +40,12 @@ class BatchMeta:
         global_indexes: Iterable[int] = (),
         partition_ids: Iterable[str] = (),
         field_schema: Mapping[str, Mapping[str, Any]] | None = None,
-        production_status: Any = None,
+        production_status: ArrayLike | None = None,
         extra_info: Mapping[str, Any] | None = None,
         custom_meta: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         self.global_indexes, self.partition_ids = list(global_indexes), list(partition_ids)
-        self.field_schema: Schema = {
+        self.field_schema: FieldSchema = {
             name: dict(entry) for name, entry in (field_schema or {}).items()
         }
         status = np.zeros(self.size) if production_status is None else production_status
@@ -77,10 +80,12 @@ class BatchMeta:
 
     @classmethod
     def empty(cls, extra_info: Mapping[str, Any] | None = None) -> "BatchMeta":
+        """One of no samples."""
         return cls(extra_info=extra_info)
 
     @property
     def size(self) -> int:
+        """How many samples it has."""
         return len(self.global_indexes)
 
     def __len__(self) -> int:
@@ -88,14 +93,17 @@ class BatchMeta:
 
     @property
     def field_names(self) -> list[str]:
+        """Sorted."""
         return sorted(self.field_schema)
 
     @property
     def is_ready(self) -> bool:
+        """Whether it has samples, and all have their fields."""
         return self.size > 0 and bool((self.production_status == 1).all())
 
     @property
-    def samples(self) -> "_Samples":
+    def samples(self) -> Sequence[SampleView]:
+        """A read-only record of each sample: index, partition, status, tag and fields."""
         return _Samples(self)
 
     def __repr__(self) -> str:
@@ -106,42 +114,52 @@ class BatchMeta:
             f"extra_info={self.extra_info})"
         )
 
-    def get_dtypes(self, field_name: str) -> list[Any]:
+    def get_dtypes(self, field_name: str) -> list[torch.dtype | None]:
+        """The field's dtype in each sample, or None for objects."""
         return [self.field_schema[field_name].get("dtype")] * self.size
 
-    def get_shapes(self, field_name: str) -> list[Any]:
+    def get_shapes(self, field_name: str) -> list[Sequence[int] | None]:
+        """The field's shape in each sample."""
         return shapes_of(self.field_schema[field_name], self.size)
 
     def get_extra_info(self, key: str, default: Any = None) -> Any:
+        """A value of `extra_info`, which travels with this object and is never stored."""
         return self.extra_info.get(key, default)
 
     def set_extra_info(self, key: str, value: Any) -> None:
+        """Set a value of `extra_info`."""
         self.extra_info[key] = value
 
     def get_all_extra_info(self) -> dict[str, Any]:
+        """A deep copy of `extra_info`."""
         return copy.deepcopy(self.extra_info)
 
     def update_extra_info(self, info_dict: Mapping[str, Any]) -> None:
+        """Set several values of `extra_info`."""
         self.extra_info.update(info_dict)
 
     def remove_extra_info(self, key: str) -> Any:
+        """Remove a value of `extra_info`, and return it or None."""
         return self.extra_info.pop(key, None)
 
     def clear_extra_info(self) -> None:
+        """Empty `extra_info`."""
         self.extra_info.clear()
 
     def has_extra_info(self, key: str) -> bool:
+        """Whether `extra_info` has the key."""
         return key in self.extra_info
 
     def get_all_custom_meta(self) -> list[dict[str, Any]]:
+        """A copy of each sample's tag."""
         return copied_tags(self.custom_meta)
 
     def update_custom_meta(self, custom_meta: Sequence[Mapping[str, Any]] | None) -> None:
         """Change this object's tags. `client.set_custom_meta` or `client.put` stores them."""
         if custom_meta is not None:
             self._check_length("custom_meta", len(custom_meta))
-            for own, new in zip(self.custom_meta, custom_meta, strict=True):
-                own.update(new)
+            for tag, new in zip(self.custom_meta, custom_meta, strict=True):
+                tag.update(new)
 
     def clear_custom_meta(self) -> None:
         """Empty this object's tags. `client.set_custom_meta` or `client.put` then empties the
@@ -149,7 +167,8 @@ class BatchMeta:
         self.custom_meta = [{} for _ in range(self.size)]
         self._tags_read = [None] * self.size
 
-    def add_fields(self, tensor_dict: Any, set_all_ready: bool = True) -> "BatchMeta":
+    def add_fields(self, tensor_dict: TensorDict, set_all_ready: bool = True) -> "BatchMeta":
+        """Describe a TensorDict's fields too, in place. Nothing is stored."""
         if tensor_dict.batch_size[0]:
             self._check_length("the TensorDict", tensor_dict.batch_size[0])
             self.field_schema.update(of_columns(tensor_dict, self.size))
@@ -157,6 +176,7 @@ class BatchMeta:
         return self
 
     def select_samples(self, sample_indices: Sequence[int]) -> "BatchMeta":
+        """A new meta of the samples at these positions."""
         at = [int(index) for index in sample_indices]
         if at and not 0 <= min(at) <= max(at) < self.size:
             raise InvalidInputError(f"sample indices must be in range [0, {self.size})")
@@ -172,11 +192,13 @@ class BatchMeta:
         return made
 
     def copy(self) -> "BatchMeta":
+        """A deep copy."""
         made = self.select_samples(range(self.size))
         made.extra_info = copy.deepcopy(self.extra_info)
         return made
 
     def select_fields(self, field_names: Iterable[str]) -> "BatchMeta":
+        """A new meta with only those of its fields."""
         made = self.copy()
         made.field_schema = {
             name: made.field_schema[name] for name in field_names if name in made.field_schema
@@ -190,16 +212,12 @@ class BatchMeta:
         )
 
     def chunk(self, chunks: int) -> list["BatchMeta"]:
+        """Cut into `chunks` metas, of which the first are one longer if it does not divide."""
         return [self.select_samples(part) for part in even_parts(self.size, chunks)]
 
-    def positions_by_partition(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for at, partition in enumerate(self.partition_ids):
-            found.setdefault(partition, []).append(at)
-        return found
-
     def chunk_by_partition(self) -> list["BatchMeta"]:
-        return list(map(self.select_samples, self.positions_by_partition().values()))
+        """A meta for each partition that it has samples of."""
+        return list(map(self.select_samples, positions_by_partition(self).values()))
 
     def reorder(self, indices: Sequence[int]) -> None:
         """Put the samples in this order, in place."""
@@ -223,6 +241,7 @@ class BatchMeta:
 
     @classmethod
     def concat(cls, data: Sequence["BatchMeta"], validate: bool = True) -> "BatchMeta":
+        """Join metas. With `validate`, their fields and dtypes must match."""
         parts = [part for part in data if part]
         if not parts:
             return cls()
@@ -236,6 +255,13 @@ class BatchMeta:
         )
         made._tags_read = [text for part in parts for text in part._tags_read]
         return made
+
+
+def positions_by_partition(meta: BatchMeta) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for at, partition in enumerate(meta.partition_ids):
+        positions.setdefault(partition, []).append(at)
+    return positions
 
 
 class _Samples(Sequence[SampleView]):

@@ -3,25 +3,26 @@
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tensordict import TensorDict
 
-from tqlite import kv
 from tqlite.asynchronous import twin
-from tqlite.catalog import queries, tasks
-from tqlite.catalog.changes import Changes
-from tqlite.engine import waiting
-from tqlite.engine.handle import Handle
-from tqlite.engine.staging import Put
+from tqlite.catalog import reads, tasks
+from tqlite.catalog.changes import Changes, Terms
+from tqlite.engine import clearing, waiting
+from tqlite.engine.engine import Handle
+from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
-from tqlite.store import Store
-from tqlite.tensors import encode, parser, tagging
+from tqlite.store import Parser, Store, prepared_put
+from tqlite.tensors import assemble, encode, parser, tagging
 from tqlite.transferqueue import dispatch, field_schemas, indexes, settings, status
-from tqlite.transferqueue.batch_meta import BatchMeta
+from tqlite.transferqueue.batch_meta import BatchMeta, positions_by_partition
 from tqlite.transferqueue.current import current_store
-from tqlite.values import names
+from tqlite.values import names, tags as tag_codec
+
+Mode = Literal["fetch", "force_fetch", "insert"]
 
 
 def get_client() -> "TransferQueueClient":
@@ -33,7 +34,7 @@ class TransferQueueClient:
     """Usable from any thread, and picklable. Each method has an `async_` twin."""
 
     def __init__(
-        self, client_id: str = "", controller_info: Any = None, *, store: Store | None = None
+        self, client_id: str = "", controller_info: object = None, *, store: Store | None = None
     ) -> None:
         self.client_id, self.store = client_id, current_store() if store is None else store
 
@@ -53,10 +54,7 @@ class TransferQueueClient:
         config: Mapping[str, Any] | None,
     ) -> tuple[Callable[[], BatchMeta | None], str]:
         """One try at a batch, which gives None to wait; and what is waited for."""
-        partition, fields = (
-            names.check_name(partition_id, "partition"),
-            _fields(data_fields),
-        )
+        partition, fields = names.check_name(partition_id, "partition"), _fields(data_fields)
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise InvalidInputError(
                 f"batch_size must be a positive integer, not {brief(batch_size)}"
@@ -69,12 +67,9 @@ class TransferQueueClient:
         )
 
         def attempt() -> BatchMeta | None:
-            rows = request.attempt()
-            return (
-                (BatchMeta() if polling else None)
-                if rows is None
-                else indexes.meta_of(self._handle, partition, rows, fields, ready=True)
-            )
+            if batch := request.attempt():
+                return indexes.meta_of(self._handle, batch, fields, ready=True)
+            return BatchMeta() if polling else None
 
         return (
             attempt,
@@ -87,7 +82,7 @@ class TransferQueueClient:
         data_fields: Sequence[str],
         batch_size: int,
         partition_id: str,
-        mode: str = "fetch",
+        mode: Mode = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
         *,
@@ -104,48 +99,31 @@ class TransferQueueClient:
             attempt, what = self._request(
                 data_fields, batch_size, partition_id, task_name, sampling_config
             )
-            found = attempt()
-            return (
-                waiting.until(self._handle, attempt, _timeout(timeout), what)
-                if found is None
-                else found
-            )
-        partition, fields = (
-            names.check_name(partition_id, "partition"),
-            _fields(data_fields),
-        )
+            if (meta := attempt()) is not None:
+                return meta
+            return waiting.until(self._handle, attempt, _timeout(timeout), what)
+        partition, fields = names.check_name(partition_id, "partition"), _fields(data_fields)
         if mode == "insert":
-            meta = indexes.meta_of(
-                self._handle,
-                partition,
-                self._handle.put(Put.checked(_new_keys(batch_size), partition)).rows,
-                [],
-                ready=False,
-            )
+            batch = self._handle.put(Put.checked(_new_keys(batch_size), partition))
+            meta = indexes.meta_of(self._handle, batch, [], ready=False)
             meta.field_schema = {name: field_schemas.entry() for name in fields}
             return meta
         if mode != "force_fetch":
             raise InvalidInputError(
                 f"mode must be 'fetch', 'force_fetch' or 'insert', not {brief(mode)}"
             )
-        rows = self._handle.read(indexes.all_rows, partition)
-        present = [
-            name for name in fields if any(name in layout.names for layout in set(rows.layouts))
-        ]
-        return indexes.meta_of(
-            self._handle,
-            partition,
-            rows,
-            present,
-            ready=[bool(fields) and layout.names.issuperset(fields) for layout in rows.layouts],
-        )
+        batch = self._handle.read(indexes.whole_partition, partition)
+        known = {path[0] for path in batch.all_paths()}
+        ready = [bool(fields) and schema.names.issuperset(fields) for schema in batch.schemas]
+        present = [name for name in fields if name in known]
+        return indexes.meta_of(self._handle, batch, present, ready=ready)
 
     async def async_get_meta(
         self,
         data_fields: Sequence[str],
         batch_size: int,
         partition_id: str,
-        mode: str = "fetch",
+        mode: Mode = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
         *,
@@ -164,7 +142,7 @@ class TransferQueueClient:
         data: TensorDict,
         metadata: BatchMeta | None = None,
         partition_id: str | None = None,
-        data_parser: kv.Parser = None,
+        data_parser: Parser = None,
     ) -> BatchMeta:
         """Add fields to the samples of `metadata`, or without it put new samples under made-up
         keys. Returns the meta, with the fields added."""
@@ -175,13 +153,10 @@ class TransferQueueClient:
                 raise InvalidTypeError(
                     f"data must be a TensorDict with a batch dimension, not {brief(data)}"
                 )
-            put = kv.prepare(
-                self._handle, _new_keys(data.batch_size[0]), partition_id, data, None, data_parser
-            )
-            rows = self._handle.put(put).rows
-            return indexes.meta_of(
-                self._handle, partition_id, rows, kv.common_names(rows.layouts), ready=True
-            )
+            keys = _new_keys(data.batch_size[0])
+            put = prepared_put(self._handle, keys, partition_id, data, None, data_parser)
+            batch = self._handle.put(put)
+            return indexes.meta_of(self._handle, batch, batch.common_names(), ready=True)
         if not metadata:
             raise InvalidInputError("metadata cannot be empty")
         columns = encode.batch_columns(data, metadata.size)
@@ -204,7 +179,7 @@ class TransferQueueClient:
     def _update(self, meta: BatchMeta, columns: encode.Columns) -> None:
         puts = [
             self._put_at(meta, partition, positions, columns)
-            for partition, positions in meta.positions_by_partition().items()
+            for partition, positions in positions_by_partition(meta).items()
         ]
         if len(puts) == 1:
             self._handle.put(puts[0])
@@ -213,7 +188,7 @@ class TransferQueueClient:
         written = {
             (put.partition, id): text
             for put in puts
-            for id, text in zip(put.ids or (), put.tag_texts, strict=True)
+            for id, text in zip(put.terms.ids or (), tag_codec.encode(put.tags or []), strict=True)
         }
         samples = zip(meta.partition_ids, meta.global_indexes, strict=True)
         meta._tags_read = [written[sample] for sample in samples]
@@ -227,23 +202,18 @@ class TransferQueueClient:
         options = self._handle.options
         keys = self.kv_retrieve_keys(ids, partition)
         tags = [meta.custom_meta[at] for at in positions]
-        put = Put.checked(keys, partition, tags, tagging.encoder(options))
-        put.ids, put.tags_read = ids, [meta._tags_read[at] for at in positions]
+        terms = Terms(ids, [meta._tags_read[at] for at in positions])
         if len(ids) < meta.size:
             columns = parser.some_rows(columns, positions)
-        put.blocks = encode.blocks(columns, options.pickling)
-        return put
+        blocks = encode.blocks(columns, options.pickling)
+        return Put.checked(keys, partition, tags, tagging.encoder(options), blocks, terms)
 
     def get_data(self, metadata: BatchMeta) -> TensorDict:
         """The meta's fields of its samples. An error if any was cleared."""
         if not metadata or not metadata.field_schema:
             return TensorDict({}, batch_size=0)
         wanted = metadata.field_names
-        data = kv.read(
-            self._handle,
-            lambda: self._handle.read(indexes.plan, metadata),
-            [(name,) for name in wanted],
-        )
+        data = assemble.get(self._handle, indexes.of_meta, [metadata], names.field_paths(wanted))
         if missing := sorted(set(wanted).difference(data.keys())):
             raise FieldNotFoundError(
                 f"fields {listed(missing)} were not found in all samples of this meta"
@@ -251,44 +221,41 @@ class TransferQueueClient:
         return data
 
     def clear_samples(self, metadata: BatchMeta) -> None:
-        for partition, positions in metadata.positions_by_partition().items():
-            self._handle.clear(
-                partition, queries.by_ids, sorted({metadata.global_indexes[at] for at in positions})
-            )
+        """Remove the meta's samples. Those that are gone already are fine."""
+        for partition, positions in positions_by_partition(metadata).items():
+            ids = sorted({metadata.global_indexes[at] for at in positions})
+            clearing.clear(self._handle, partition, reads.by_ids, ids)
 
     def clear_partition(self, partition_id: str) -> None:
+        """Remove a partition, with what its tasks and the sampler remember of it."""
         self.store.clear_partition(partition_id)
         dispatch.forget_partition(self._handle, partition_id)
 
     def get_partition_list(self) -> list[str]:
-        return [
-            partition.name
-            for partition in self._handle.read(queries.partitions)
-            if partition.listed
-        ]
+        """The names of the partitions, oldest first."""
+        return [each.name for each in self._handle.read(reads.partitions) if each.listed]
 
     def kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
+        """`{partition: {key: tag}}`, for one partition or all."""
         return self.store.kv_list(partition_id)
 
     def kv_retrieve_meta(
         self, keys: str | Sequence[str], partition_id: str, create: bool = False
     ) -> BatchMeta:
         """The meta of keys. It is empty if none of them exists, and an error if only some do."""
-        partition, keys = (
-            names.check_name(partition_id, "partition"),
-            names.check_keys(keys),
-        )
-        rows = self._handle.read(queries.named_by_keys, partition, keys)
-        if len(rows.keys) < len(keys) and create:
-            rows = self._handle.put(Put.checked(keys, partition)).rows
-        if not rows.keys:
+        partition, keys = names.check_name(partition_id, "partition"), names.check_keys(keys)
+        batch = self._handle.read(indexes.by_keys, partition, keys)
+        if len(batch) < len(keys) and create:
+            batch = self._handle.put(Put.checked(keys, partition))
+        if not batch:
             return BatchMeta()
-        if len(rows.keys) < len(keys):
-            raise kv.keys_not_found(partition, keys, rows.keys)
-        fields = kv.common_names(rows.layouts)
-        return indexes.meta_of(self._handle, partition, rows, fields, ready=bool(fields))
+        if len(batch) < len(keys):
+            raise batch.lacks(keys)
+        fields = batch.common_names()
+        return indexes.meta_of(self._handle, batch, fields, ready=bool(fields))
 
     def kv_retrieve_keys(self, global_indexes: int | Sequence[int], partition_id: str) -> list[str]:
+        """The key of each index. An error if any of those samples was cleared."""
         ids = list(global_indexes) if isinstance(global_indexes, Iterable) else [global_indexes]
         if not ids or not all(isinstance(id, int | np.integer) for id in ids):
             raise InvalidTypeError(
@@ -319,11 +286,9 @@ class TransferQueueClient:
         `batch_index` that it had before gets the same batch."""
 
         def change(changes: Changes) -> None:
-            if found := queries.partition(changes.db, partition_id):
-                tasks.reset(changes, found.id, task_name)
+            tasks.reset(changes, reads.partition(changes.db, partition_id).id, task_name)
 
-        with self._handle.writer.core.locks.tasks:
-            self._handle.write(change)
+        self._handle.writer().locks.tasks.run(lambda: self._handle.write(change))
         return True
 
     async_put = twin(put, puts=True)

@@ -12,7 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tqlite import store as stores
-from tqlite.engine.handle import Options, compression_setting, real_path
+from tqlite.disk import forks
+from tqlite.engine.directory import real_path
+from tqlite.engine.engine import Options, compression_setting
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue import config, settings
@@ -109,9 +111,8 @@ def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> N
     if path is None:
         path = inherited or _new_directory()
     create = create and not joining
-    level = (
-        logging.WARNING if create else logging.DEBUG
-    )  # TransferQueue programs expect to start empty.
+    # TransferQueue's programs expect to start empty, so they are told if they do not.
+    level = logging.WARNING if create else logging.DEBUG
     _store = stores.opened(path, chosen, compression, keep_cleared, create=create, level=level)
     handle = _store._handle
     variables = _handed_down()["tqlite"] = environment(handle.path, chosen)
@@ -157,7 +158,7 @@ def close() -> None:
             _handed_down().pop("tqlite", None)
         _replaced.clear()
         if store is not None and not store.closed:
-            store._handle.core.locks.leave_job()
+            store._handle.engine.locks.leave_job()
             store.close()
 
 
@@ -185,4 +186,4 @@ def _after_fork() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+forks.in_child[forks.Stage.CURRENT_STORE] = _after_fork

@@ -7,18 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqlite import kv
-from tqlite.catalog import queries, tasks
+from tqlite.catalog import reads, tasks
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
-from tqlite.catalog.queries import Rows
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import SamplerError, listed
 from tqlite.tensors import tagging
-from tqlite.transferqueue import settings
-from tqlite.transferqueue.indexes import rows_by_ids
+from tqlite.transferqueue import indexes, settings
 from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, RememberingSampler
 from tqlite.values import tags
+from tqlite.values.batch import Batch
 from tqlite.values.names import FieldPath
 
 STATE = "sampler"
@@ -57,7 +55,7 @@ class Request:
         self._rank = self._batch = None
         if isinstance(self.sampler, RememberingSampler) and type(self.sampler) in BUILT_IN.values():
             with self._in_sampler():
-                self._rank, self._batch = self.sampler.rank_and_batch(self.config)
+                self._rank, self._batch = self.sampler._rank_and_batch(self.config)
 
     @contextlib.contextmanager
     def _in_sampler(self) -> Iterator[None]:
@@ -70,112 +68,98 @@ class Request:
             sampler, kind = type(self.sampler).__name__, type(error).__name__
             raise SamplerError(f"{sampler} failed with {kind}: {error}") from error
 
-    def get_custom_meta(self, indexes: Sequence[int]) -> dict[int, tags.Tag]:
+    def get_custom_meta(self, global_indexes: Sequence[int]) -> dict[int, tags.Tag]:
         """Samplers get this object as `partition`, to read tags with."""
-        rows = self.handle.read(rows_by_ids, self.partition_id, indexes)
-        opened = tagging.opened_where_possible(tags.decode(rows.tags), self.handle.options)
-        return dict(zip(rows.ids, opened, strict=True))
+        batch = self.handle.read(indexes.by_ids, self.partition_id, global_indexes)
+        opened = tagging.opened_where_possible(batch.tags, self.handle.options)
+        return dict(zip(batch.ids, opened, strict=True))
 
-    def attempt(self) -> Rows | None:
+    def attempt(self) -> Batch | None:
         """The next batch, now marked as consumed, or None if it is not ready."""
         # Not the commit lock: a sampler is users' code.
-        return self.handle.writer.core.locks.tasks.run(self._attempt)
+        return self.handle.writer().locks.tasks.run(self._attempt)
 
-    def _attempt(self) -> Rows | None:
+    def _attempt(self) -> Batch | None:
         decide = self._built_in if type(self.sampler) in BUILT_IN.values() else self._custom
         while (decision := decide()) is not None:
-            rows = self.handle.write(functools.partial(self._commit, decision=decision))
-            if rows is not None:
-                return rows if rows.keys else None
+            batch = self.handle.write(functools.partial(self._commit, decision=decision))
+            if batch is not None:
+                return batch or None
         return None
 
     def _offer(self, db: Database, limit: int) -> _Offer:
-        found = queries.partition(db, self.partition_id)
-        if found is None:
-            return _Offer()
-        task, usage = tasks.find(db, found.id, self.task), kv.layouts_with(db, found.id, self.paths)
+        partition = reads.partition(db, self.partition_id)
+        task = tasks.find(db, partition, self.task)
         granted = {} if self._rank is None else tasks.grants(db, task, _name(self._batch))
+        usage = reads.live_usage(db, partition, self.paths)
         if sum(used.samples for used in usage) < self.batch_size:
             return _Offer(granted=granted)
-        ready, reserved = (
-            tasks.unconsumed(db, task, [used.layout.id for used in usage], limit),
-            tasks.reserved(db, task),
-        )
-        return _Offer(
-            [id for id in ready if id not in reserved] if reserved else ready,
-            len(ready) == limit,
-            granted,
-        )
+        ready = tasks.unconsumed(db, task, [used.schema for used in usage], limit)
+        more = len(ready) == limit
+        if reserved := tasks.reserved(db, task):
+            ready = [id for id in ready if id not in reserved]
+        return _Offer(ready, more, granted)
 
     def _built_in(self) -> _Decision | None:
-        """These take the oldest samples that will do, so they are shown only as many as
-        they need."""
-        limit, own = self.batch_size * getattr(self.sampler, "dp_size", 1), _name(self._rank)
+        """These take the oldest samples that will do, so they are shown only what they need."""
+        limit, rank = self.batch_size * getattr(self.sampler, "dp_size", 1), _name(self._rank)
         while True:
             offer = self.handle.read(self._offer, limit)
-            if own in offer.granted:
-                return _Decision(offer.granted[own], offer.granted[own], {own: offer.granted[own]})
-            dealt = (
-                {self._rank: offer.ready[: self.batch_size]}
-                if len(offer.ready) >= self.batch_size
-                else {}
-            )
-            if isinstance(self.sampler, RememberingSampler):
-                with self._in_sampler():
-                    dealt = self.sampler.deal(offer.ready, self.batch_size, self._rank, self)
-            if dealt:
-                grants = (
-                    {} if self._rank is None else {_name(rank): ids for rank, ids in dealt.items()}
-                )
-                return _Decision(dealt[self._rank], dealt[self._rank], grants)
+            if granted := offer.granted.get(rank):
+                return _Decision(granted, granted, {rank: granted})
+            if dealt := self._deal(offer.ready):
+                chosen = dealt[self._rank]
+                grants = {_name(each): ids for each, ids in dealt.items() if each is not None}
+                return _Decision(chosen, chosen, grants)
             if not offer.more:
                 return None
             limit *= 4
 
+    def _deal(self, ready: list[int]) -> dict[Any, list[int]]:
+        if isinstance(self.sampler, RememberingSampler):
+            with self._in_sampler():
+                return self.sampler._deal(ready, self.batch_size, self._rank, self)
+        return {self._rank: ready[: self.batch_size]} if len(ready) >= self.batch_size else {}
+
     def _custom(self) -> _Decision | None:
         sampler, offer = self.sampler, self.handle.read(self._offer, _ALL)
         before = load_state(self.handle, sampler)
-        if len(offer.ready) < self.batch_size and not sampler.has_cached_result(
-            self.partition_id, self.task, self.config
-        ):
+        too_few = len(offer.ready) < self.batch_size
+        if too_few and not sampler.has_cached_result(self.partition_id, self.task, self.config):
             return None
         with self._in_sampler():
             choice = sampler(list(offer.ready), self.batch_size, partition=self, **self.config)
             chosen, consumed = (list(map(int, ids)) for ids in choice)
         after = settings.pack(self.handle, sampler.save_checkpoint())
-        if strangers := sorted({*chosen, *consumed}.difference(offer.ready)):
-            if len(self.handle.read(rows_by_ids, self.partition_id, strangers).keys) < len(
-                strangers
-            ):
-                raise SamplerError(
-                    f"the sampler chose indexes {listed(strangers)}, and not all of them exist"
-                )
-        if not chosen and after == before:
-            return None
-        return _Decision(
-            chosen, consumed if chosen else [], state=None if after == before else after
-        )
-
-    def _commit(self, changes: Changes, decision: _Decision) -> Rows | None:
-        """None if a chosen sample was cleared in the meantime."""
-        found = queries.partition(changes.db, self.partition_id)
-        if found is None:
-            return None if decision.chosen else Rows()
-        rows, own = queries.by_ids(changes.db, found.id, decision.chosen), _name(self._rank)
-        if len(rows.keys) < len(decision.chosen):
-            tasks.revoke(
-                changes, tasks.find(changes.db, found.id, self.task), _name(self._batch), own
+        strangers = sorted({*chosen, *consumed}.difference(offer.ready))
+        if len(self.handle.read(indexes.by_ids, self.partition_id, strangers)) < len(strangers):
+            raise SamplerError(
+                f"the sampler chose indexes {listed(strangers)}, and not all of them exist"
             )
+        state = None if after == before else after
+        if not chosen and state is None:
             return None
+        return _Decision(chosen, consumed if chosen else [], state=state)
+
+    def _commit(self, changes: Changes, decision: _Decision) -> Batch | None:
+        """None if a chosen sample was cleared in the meantime."""
+        db, number, rank = changes.db, _name(self._batch), _name(self._rank)
+        partition = reads.partition(db, self.partition_id)
+        batch = reads.by_ids(db, partition, decision.chosen)
+        if len(batch) < len(decision.chosen):
+            tasks.revoke(changes, tasks.find(db, partition, self.task), number, rank)
+            return None
+        if not partition.id:
+            return batch
         consumed = decision.consumed
         if consumed is not decision.chosen:
-            consumed = queries.by_ids(changes.db, found.id, consumed).ids
-        task = tasks.consume(changes, found.id, self.task, set(consumed))
-        for rank, ids in decision.grants.items():
-            tasks.grant(changes, task, _name(self._batch), rank, ids, taken=rank == own)
+            consumed = reads.by_ids(db, partition, consumed).ids
+        task = tasks.consume(changes, partition, self.task, set(consumed))
+        for each, ids in decision.grants.items():
+            tasks.grant(changes, task, number, each, ids, taken=each == rank)
         if decision.state is not None:
             changes.set_note(STATE, type(self.sampler).__qualname__, decision.state)
-        return rows
+        return batch
 
 
 def _name(value: Any) -> str:
@@ -184,7 +168,7 @@ def _name(value: Any) -> str:
 
 def load_state(handle: Handle, sampler: BaseSampler) -> str:
     """Give a custom sampler the state that its last call left, in whichever process that was."""
-    stored = handle.read(queries.note, STATE, type(sampler).__qualname__)
+    stored = handle.read(reads.note, STATE, type(sampler).__qualname__)
     if stored is not None:
         sampler.load_checkpoint(settings.unpack(handle, stored))
     return settings.pack(handle, sampler.save_checkpoint())
@@ -192,10 +176,12 @@ def load_state(handle: Handle, sampler: BaseSampler) -> str:
 
 def forget_partition(handle: Handle, partition: str) -> None:
     """Tell a custom sampler that a partition is gone."""
-    if handle.read(queries.notes, STATE):
-        _, sampler = settings.current(handle)
-        with handle.writer.core.locks.tasks:
-            load_state(handle, sampler)
-            sampler.clear_cache(partition)
-            state = settings.pack(handle, sampler.save_checkpoint())
-            handle.write(lambda changes: changes.set_note(STATE, type(sampler).__qualname__, state))
+
+    def forget(sampler: BaseSampler) -> None:
+        load_state(handle, sampler)
+        sampler.clear_cache(partition)
+        state = settings.pack(handle, sampler.save_checkpoint())
+        handle.write(lambda changes: changes.set_note(STATE, type(sampler).__qualname__, state))
+
+    if handle.read(reads.notes, STATE):
+        handle.writer().locks.tasks.run(functools.partial(forget, settings.current(handle)[1]))

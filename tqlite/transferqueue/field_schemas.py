@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 
-from tqlite.disk.memory import uniform
-from tqlite.disk.segments import SHAPE
 from tqlite.errors import InvalidInputError
-from tqlite.tensors import convert, encode, private
-from tqlite.values import shapes as seen_shapes
-from tqlite.values.layouts import Table
+from tqlite.tensors import encode, private
+from tqlite.values import dtypes, shapes as seen_shapes
+from tqlite.values.batch import Batch
+from tqlite.values.extents import uniform
 
 SHAPES = "per_sample_shapes"
 
-Schema = dict[str, dict[str, Any]]
+FieldSchema = dict[str, dict[str, Any]]
 
 
 def entry(
@@ -29,25 +28,25 @@ def entry(
     return described if shapes is None else {**described, SHAPES: shapes}
 
 
-def of_table(table: Table, names: Iterable[str], seen: str) -> Schema:
-    """`seen` is what the partition has seen of shapes. As in TransferQueue, a field that was put
-    nested or has varied is nested in every batch, also in one whose rows are alike."""
-    schema = {}
+def of_batch(batch: Batch, names: Iterable[str]) -> FieldSchema:
+    """As in TransferQueue, a field that was put nested or has varied is nested in every batch,
+    also in one whose rows are alike."""
+    schema, seen = {}, batch.partition.shapes
     for name in names:
-        columns = table.columns((name,))
+        columns = batch.columns((name,))
         if len(columns) != 1 or not columns[0].field.is_tensor or columns[0].rows is not None:
             schema[name] = entry(objects=True)
             continue
-        field, shapes = columns[0].field, columns[0].extents[:, SHAPE:]
-        dtype = convert.dtype_named(field.dtype, field.itemsize)[0]
-        if uniform(shapes) and not seen_shapes.is_ragged(seen, field.path, field.rank):
+        field, shapes = columns[0].field, columns[0].extents.shapes
+        dtype = dtypes.in_torch(field.dtype, field.itemsize)[0]
+        if uniform(shapes) and not seen_shapes.is_ragged(seen, field.path, field.ndim):
             schema[name] = entry(dtype, torch.Size(shapes[0].tolist() or [1]))
         else:
             schema[name] = entry(dtype, None, list(zip(*shapes.T.tolist(), strict=True)))
     return schema
 
 
-def of_columns(data: Any, count: int) -> Schema:
+def of_columns(data: Any, count: int) -> FieldSchema:
     return {name: _of_column(column) for name, column in encode.batch_columns(data, count).items()}
 
 
@@ -67,40 +66,40 @@ def _of_column(column: Any) -> dict[str, Any]:
 
 
 def shapes_of(described: dict[str, Any], count: int) -> list[Any]:
-    return (
-        [described.get("shape")] * count
-        if described.get(SHAPES) is None
-        else list(described[SHAPES])
-    )
+    if described.get(SHAPES) is None:
+        return [described.get("shape")] * count
+    return list(described[SHAPES])
 
 
-def rows_of(schema: Schema, positions: Sequence[int]) -> Schema:
-    return {
-        name: described
-        if described.get(SHAPES) is None
-        else {**described, SHAPES: [described[SHAPES][at] for at in positions]}
-        for name, described in schema.items()
-    }
+def rows_of(schema: FieldSchema, positions: Sequence[int]) -> FieldSchema:
+    taken = dict(schema)
+    for name, described in schema.items():
+        if described.get(SHAPES) is not None:
+            taken[name] = {**described, SHAPES: [described[SHAPES][at] for at in positions]}
+    return taken
 
 
-def concatenated(parts: Sequence[tuple[Schema, int]], *, validate: bool) -> Schema:
+def _check_alike(first: FieldSchema, other: FieldSchema) -> None:
+    if other.keys() != first.keys():
+        raise InvalidInputError(f"field_names mismatch: {sorted(first)} and {sorted(other)}")
+    for name in first:
+        expected, given = first[name].get("dtype"), other[name].get("dtype")
+        if given != expected:
+            raise InvalidInputError(f"field {name!r} has a dtype mismatch: {expected} and {given}")
+
+
+def concatenated(parts: Sequence[tuple[FieldSchema, int]], *, validate: bool) -> FieldSchema:
     first, joined = parts[0][0], {}
-    for schema, _ in parts if validate else ():
-        if schema.keys() != first.keys():
-            raise InvalidInputError(f"field_names mismatch: {sorted(first)} and {sorted(schema)}")
-        for name, described in schema.items():
-            if described.get("dtype") != first[name].get("dtype"):
-                raise InvalidInputError(
-                    f"field {name!r} has a dtype mismatch: {first[name].get('dtype')} and "
-                    f"{described.get('dtype')}"
-                )
+    if validate:
+        for schema, _ in parts:
+            _check_alike(first, schema)
     for name, described in first.items():
         each = [(schema.get(name, {}), count) for schema, count in parts]
         if any(
-            own.get(SHAPES) is not None or own.get("shape") != described.get("shape")
-            for own, _ in each
+            part.get(SHAPES) is not None or part.get("shape") != described.get("shape")
+            for part, _ in each
         ):
-            shapes = [shape for own, count in each for shape in shapes_of(own, count)]
+            shapes = [shape for part, count in each for shape in shapes_of(part, count)]
             described = entry(described.get("dtype"), None, shapes)
         joined[name] = described
     return joined

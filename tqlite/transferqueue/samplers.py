@@ -31,6 +31,7 @@ class BaseSampler(abc.ABC):
     def has_cached_result(
         self, partition_id: str, task_name: str, sampling_config: dict[str, Any] | None = None
     ) -> bool:
+        """Whether it can answer from memory, and so is asked though too few samples are ready."""
         config = sampling_config or {}
         ranks = getattr(self, "_states", {}).get(partition_id, {}).get(task_name, {})
         return config.get("dp_rank") is not None and config.get("batch_index") in ranks.get(
@@ -38,12 +39,15 @@ class BaseSampler(abc.ABC):
         )
 
     def clear_cache(self, partition_id: str) -> None:
+        """Forget what it remembers of a partition, which was cleared."""
         self._states.pop(partition_id, None)
 
     def save_checkpoint(self) -> dict[str, Any]:
+        """What it must remember between calls."""
         return {"_states": getattr(self, "_states", {})}
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:
+        """Take back what `save_checkpoint` returned."""
         self._states = state["_states"]
 
 
@@ -60,12 +64,12 @@ class RememberingSampler(BaseSampler):
     """Callers with the same `dp_rank` and `batch_index` get the same samples."""
 
     @abc.abstractmethod
-    def deal(
+    def _deal(
         self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
     ) -> dict[Any, list[int]]:
         """The samples of one batch by rank, or nothing if too few are ready."""
 
-    def rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
+    def _rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
         return config.get("dp_rank"), config.get("batch_index")
 
     def sample(
@@ -77,19 +81,16 @@ class RememberingSampler(BaseSampler):
         *args: Any,
         **kwargs: Any,
     ) -> Choice:
-        rank, batch = self.rank_and_batch(kwargs)
-        ranks = (
-            {}
-            if rank is None
-            else self._states.setdefault(partition_id, {}).setdefault(task_name, {})
-        )
+        rank, batch = self._rank_and_batch(kwargs)
+        ranks: dict[Any, dict[Any, list[int]]] = {}
+        if rank is not None:
+            ranks = self._states.setdefault(partition_id, {}).setdefault(task_name, {})
         if batch not in ranks.get(rank, {}):
-            for owner, chosen in self.deal(
-                ready_indexes, batch_size, rank, kwargs.get("partition")
-            ).items():
-                ranks.setdefault(owner, {})[batch] = chosen
-        own = ranks.get(rank, {}).get(batch, [])
-        return list(own), list(own)
+            dealt = self._deal(ready_indexes, batch_size, rank, kwargs.get("partition"))
+            for owner, indexes in dealt.items():
+                ranks.setdefault(owner, {})[batch] = indexes
+        chosen = ranks.get(rank, {}).get(batch, [])
+        return list(chosen), list(chosen)
 
 
 class RankAwareSampler(RememberingSampler):
@@ -108,8 +109,8 @@ class RankAwareSampler(RememberingSampler):
             ready_indexes, batch_size, *args, dp_rank=dp_rank, batch_index=batch_index, **kwargs
         )
 
-    def rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
-        rank, batch = super().rank_and_batch(config)
+    def _rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
+        rank, batch = super()._rank_and_batch(config)
         if rank is None or batch is None or rank < 0:
             raise InvalidInputError(
                 "RankAwareSampler needs a sampling_config with a batch_index, and a dp_rank "
@@ -117,7 +118,7 @@ class RankAwareSampler(RememberingSampler):
             )
         return rank, batch
 
-    def deal(
+    def _deal(
         self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
     ) -> dict[Any, list[int]]:
         return {dp_rank: ready[:batch_size]} if len(ready) >= batch_size else {}
@@ -131,55 +132,53 @@ class GRPOGroupNSampler(RememberingSampler):
         super().__init__()
         self.n_samples_per_prompt = _positive("n_samples_per_prompt", n_samples_per_prompt)
 
-    def groups(self, ready: Sequence[int], size: int) -> list[list[int]]:
+    def _groups(self, ready: Sequence[int], size: int) -> list[list[int]]:
         """The first groups that make `size` samples, or none if there are too few."""
         each = self.n_samples_per_prompt
         if size % each:
             raise InvalidInputError(
                 f"batch_size ({size}) must be a multiple of n_samples_per_prompt ({each})"
             )
-        found: list[list[int]] = []
+        groups: list[list[int]] = []
         run: list[int] = []
         for index in sorted(ready):
             if run and index != run[-1] + 1:
                 run = []
             run.append(index)
             if len(run) == each:
-                found.append(run)
+                groups.append(run)
                 run = []
-                if len(found) * each == size:
-                    return found
+                if len(groups) * each == size:
+                    return groups
         return []
 
-    def deal(
+    def _deal(
         self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
     ) -> dict[Any, list[int]]:
-        chosen = [index for group in self.groups(ready, batch_size) for index in group]
+        chosen = [index for group in self._groups(ready, batch_size) for index in group]
         return {dp_rank: chosen} if chosen else {}
 
 
 class SeqlenBalancedSampler(GRPOGroupNSampler):
-    """Whole groups, dealt to `dp_size` ranks so that their sums of the tag `total_lengths`
-    are"""
+    """Whole groups, dealt to `dp_size` ranks so that their sums of the tag `total_lengths` are
+    close. Each rank gets the same number of groups."""
 
     def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1) -> None:
         super().__init__(n_samples_per_prompt)
         self.dp_size = _positive("dp_size", dp_size)
 
-    def rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
+    def _rank_and_batch(self, config: dict[str, Any]) -> tuple[Any, Any]:
         rank = config.get("dp_rank", 0)
         if rank not in range(self.dp_size):
             raise InvalidInputError(f"dp_rank must be from 0 to {self.dp_size - 1}, not {rank}")
         return rank, config.get("batch_index", 0)
 
-    def deal(
+    def _deal(
         self, ready: list[int], batch_size: int, dp_rank: Any, partition: Any
     ) -> dict[Any, list[int]]:
-        self.groups([], batch_size)  # Refuses a size that would split a group between ranks.
-        groups, each = (
-            self.groups(ready, batch_size * self.dp_size),
-            batch_size // self.n_samples_per_prompt,
-        )
+        self._groups([], batch_size)  # Refuses a size that would split a group between ranks.
+        groups = self._groups(ready, batch_size * self.dp_size)
+        each = batch_size // self.n_samples_per_prompt
         if not groups:
             return {}
         shares = [list(range(rank * each, (rank + 1) * each)) for rank in range(self.dp_size)]
@@ -197,8 +196,8 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
 
 
 def _balanced(weights: list[float], count: int) -> list[list[int]]:
-    """Equal shares with close sums, by differencing: the most uneven rounds are laid
-    against each"""
+    """Equal shares with close sums, by differencing: the most uneven rounds are laid against each
+    other, the heaviest share of one with the lightest of the other, until one round is left."""
     order = sorted(range(len(weights)), key=weights.__getitem__)
     rounds = [
         [(weights[at], [at]) for at in order[start : start + count]]

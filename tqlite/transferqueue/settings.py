@@ -11,9 +11,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tqlite.catalog import queries
+from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
-from tqlite.engine.handle import Handle
+from tqlite.engine.engine import Handle
 from tqlite.errors import InvalidInputError, PickleNotAllowedError, brief, listed
 from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, SequentialSampler
 from tqlite.values import objects, pickles
@@ -34,9 +34,9 @@ def pack(handle: Handle, value: Any) -> str:
 
 
 def unpack(handle: Handle, text: str) -> Any:
-    from tqlite.tensors import decode
+    from tqlite.tensors import assemble
 
-    opened = functools.partial(decode.opened, allow_pickle=handle.options.allow_pickle)
+    opened = functools.partial(assemble.opened, allow_pickle=handle.options.allow_pickle)
     return objects.decode([memoryview(base64.b64decode(text))], opened)[0]
 
 
@@ -51,14 +51,11 @@ def from_conf(conf: Mapping[str, Any] | None) -> dict[str, Any]:
         if controller.get(name) is not None
     }
     if "sampler" in wanted:
-        sampler = (
-            BUILT_IN.get(wanted["sampler"])
-            if isinstance(wanted["sampler"], str)
-            else wanted["sampler"]
-        )
-        sampler = (
-            sampler() if isinstance(sampler, type) and issubclass(sampler, BaseSampler) else sampler
-        )
+        sampler = wanted["sampler"]
+        if isinstance(sampler, str):
+            sampler = BUILT_IN.get(sampler)
+        if isinstance(sampler, type) and issubclass(sampler, BaseSampler):
+            sampler = sampler()
         if not isinstance(sampler, BaseSampler):
             raise InvalidInputError(
                 f"could not find sampler {brief(wanted['sampler'])}; give a BaseSampler, its "
@@ -75,7 +72,7 @@ def start_or_join(handle: Handle, wanted: dict[str, Any], *, reset: bool) -> dic
     """
     if handle.options.readonly:
         return {}
-    locks, described = handle.core.locks, _described(handle, wanted)
+    locks, described = handle.engine.locks, _described(handle, wanted)
 
     def decide() -> dict[str, Any]:
         stored = handle.read(_stored)
@@ -106,7 +103,7 @@ def _in_short(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stored(db: Database) -> dict[str, Any]:
-    return queries.note(db, KIND, "") or {}
+    return reads.note(db, KIND, "") or {}
 
 
 def _described(handle: Handle, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +134,7 @@ def _described_sampler(handle: Handle, sampler: BaseSampler) -> list[str | None]
 
 def current(handle: Handle) -> tuple[bool, BaseSampler]:
     """The polling mode and the sampler, which from now on stand while this process lives."""
-    handle.writer.core.locks.join_job()
+    handle.writer().locks.join_job()
     stored = handle.read(_stored)
     polling, description = stored.get("polling_mode", False), stored.get("sampler")
     if description is None:

@@ -1,70 +1,76 @@
-"""What a partition's producers have put, and what its tasks have consumed. These are queries."""
+"""What a partition's producers have put, and what its tasks have consumed. These are reads."""
 
 import os
 
 import numpy as np
 import torch
 
-from tqlite import kv
-from tqlite.catalog import queries, tasks
+from tqlite.catalog import reads, tasks
 from tqlite.catalog.connection import Database
 from tqlite.values import shapes
+from tqlite.values.batch import Batch, Partition
+from tqlite.values.extents import Ints
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
-def production(db: Database, partition: str, fields: list[str]) -> Status:
-    found = _knowing(db, partition, fields)
-    if found is None:
+def production(db: Database, name: str, fields: list[str]) -> Status:
+    partition = reads.partition(db, name)
+    if not _knows(db, partition, fields):
         return None, None
-    layouts = [used.layout for used in kv.layouts_with(db, found.id, [])]
-    has = {layout.id: [name in layout.names for name in fields] for layout in layouts}
-    samples = tasks.ids_and_layouts(db, found.id)
-    ids = np.array([id for id, _ in samples], np.int64)
-    produced = np.array([has[layout] for _, layout in samples], np.int8).reshape(-1, len(fields))
-    return torch.from_numpy(ids), torch.from_numpy(produced)
+    pages = _pages(db, partition, extents=True)
+    schemas = [schema for page in pages for schema in page.schemas]
+    has = {schema: [field in schema.names for field in fields] for schema in set(schemas)}
+    produced = np.array([has[schema] for schema in schemas], np.int8).reshape(-1, len(fields))
+    return torch.from_numpy(_ids(pages)), torch.from_numpy(produced)
 
 
-def all_produced(db: Database, partition: str, fields: list[str]) -> bool:
+def _pages(db: Database, partition: Partition, *, extents: bool) -> list[Batch]:
+    parts = reads.Parts(keys=False, tags=False, extents=extents)
+    return list(reads.pages(reads.within(db), partition, parts=parts))
+
+
+def _ids(pages: list[Batch]) -> Ints:
+    return np.array([id for page in pages for id in page.ids], np.int64)
+
+
+def all_produced(db: Database, name: str, fields: list[str]) -> bool:
     """As in TransferQueue, this holds once every sample that had the fields is cleared."""
-    found = _knowing(db, partition, fields)
-    if found is None or not _has_had_all_promised(db, found):
+    partition = reads.partition(db, name)
+    if not _knows(db, partition, fields) or not _has_had_all_promised(db, partition):
         return False
-    return all(used.layout.names.issuperset(fields) for used in kv.layouts_with(db, found.id, []))
+    return all(used.schema.names.issuperset(fields) for used in reads.live_usage(db, partition))
 
 
-def _knowing(db: Database, partition: str, fields: list[str]) -> queries.Partition | None:
-    """The partition, if each of the fields was ever put into it."""
-    found = queries.partition(db, partition)
-    if found is None or not found.listed or not fields:
-        return None
-    known = shapes.field_names(found.shapes)
-    for used in kv.layouts_with(db, found.id, []):  # Format 1 saw only fields of rank two or more.
-        known |= used.layout.names
-    return found if known.issuperset(fields) else None
+def _knows(db: Database, partition: Partition, fields: list[str]) -> bool:
+    """Whether each of the fields was ever put into it."""
+    known = shapes.field_names(partition.shapes)
+    for used in reads.live_usage(db, partition):  # Format 1 saw no vectors or objects.
+        known |= used.schema.names
+    return bool(partition.listed and fields) and known.issuperset(fields)
 
 
-def consumption(db: Database, partition: str, task: str) -> Status:
-    found = queries.partition(db, partition)
-    if found is None or not found.listed:
+def consumption(db: Database, name: str, task: str) -> Status:
+    partition = reads.partition(db, name)
+    if not partition.listed:
         return None, None
-    ids = np.array([id for id, _ in tasks.ids_and_layouts(db, found.id)], np.int64)
-    waiting = tasks.unconsumed(db, tasks.find(db, found.id, task), None, -1)
+    ids = _ids(_pages(db, partition, extents=False))
+    waiting = tasks.unconsumed(db, tasks.find(db, partition, task), None, -1)
     consumed = np.isin(ids, waiting, invert=True).astype(np.int8)
     return torch.from_numpy(ids), torch.from_numpy(consumed)
 
 
-def all_consumed(db: Database, partition: str, task: str) -> bool:
-    found = queries.partition(db, partition)
-    if found is None or not _count(db, found) or not _has_had_all_promised(db, found):
+def all_consumed(db: Database, name: str, task: str) -> bool:
+    partition = reads.partition(db, name)
+    if not _count(db, partition) or not _has_had_all_promised(db, partition):
         return False
-    return not tasks.unconsumed(db, tasks.find(db, found.id, task), None, 1)
+    return not tasks.unconsumed(db, tasks.find(db, partition, task), None, 1)
 
 
-def _count(db: Database, partition: queries.Partition) -> int:
-    return sum(used.samples for used in kv.layouts_with(db, partition.id, []))
+def _count(db: Database, partition: Partition) -> int:
+    return sum(used.samples for used in reads.live_usage(db, partition))
 
 
-def _has_had_all_promised(db: Database, partition: queries.Partition) -> bool:
+def _has_had_all_promised(db: Database, partition: Partition) -> bool:
     promised = int(os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM", "1"))
     return _count(db, partition) + partition.removed >= promised

@@ -9,14 +9,14 @@ import torch
 from tensordict import TensorDict
 from torch.utils import data
 
-from tqlite.data.order import check_count
 from tqlite.engine import waiting
 from tqlite.errors import InvalidInputError, WaitTimeoutError
 from tqlite.tensors import private
 from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.transferqueue.client import TransferQueueClient, get_client
+from tqlite.values.names import check_count
 
-Batch = tuple[TensorDict, BatchMeta]
+Fetched = tuple[TensorDict, BatchMeta]
 
 
 def default_fetch_batch_fn(
@@ -38,7 +38,9 @@ def default_fetch_batch_fn(
     return tq_client.get_data(meta) if meta else None, meta
 
 
-def chunk_batch_fn(td: TensorDict, batch_meta: BatchMeta, micro_batch_size: int = 1) -> list[Batch]:
+def chunk_batch_fn(
+    td: TensorDict, batch_meta: BatchMeta, micro_batch_size: int = 1
+) -> list[Fetched]:
     """Cut a batch and its meta into micro-batches."""
     count, size = td.batch_size[0], check_count("micro_batch_size", micro_batch_size, 1)
     if size >= count:
@@ -64,9 +66,8 @@ def _cut(value: Any, parts: list[slice]) -> list[Any]:
     return [value[part].clone() for part in parts]
 
 
-class StreamingDataset(data.IterableDataset[Batch]):
-    """Yields (data, meta) micro-batches. It reads the store that `init` opened, whatever `config`
-    is.
+class StreamingDataset(data.IterableDataset[Fetched]):
+    """Yields (data, meta) micro-batches. It reads `init`'s store, whatever `config` is.
 
     It waits for more for ever, or with `should_check_consumption_status` until the task has had
     every sample. Batches stay in `buffer` for `reset` to replay, until `step`.
@@ -74,7 +75,7 @@ class StreamingDataset(data.IterableDataset[Batch]):
 
     def __init__(
         self,
-        config: Any,
+        config: object,
         batch_size: int,
         micro_batch_size: int,
         data_fields: list[str],
@@ -87,12 +88,7 @@ class StreamingDataset(data.IterableDataset[Batch]):
     ) -> None:
         if not data_fields:
             raise InvalidInputError("data_fields must name at least one field")
-        self.config, self.data_fields, self.partition_id, self.task_name = (
-            config,
-            data_fields,
-            partition_id,
-            task_name,
-        )
+        self.config, self.data_fields, self.task_name = config, data_fields, task_name
         self.batch_size = check_count("batch_size", batch_size, 1)
         self.micro_batch_size = check_count("micro_batch_size", micro_batch_size, 1)
         self.dp_rank = check_count("dp_rank", dp_rank, 0)
@@ -102,31 +98,29 @@ class StreamingDataset(data.IterableDataset[Batch]):
         self.sampling_config = {"dp_rank": dp_rank, "task_name": task_name}
         self.step(partition_id)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Fetched]:
         client = get_client()
+        fetch = functools.partial(self._fetch, client)
         while True:
             if self.batch_index == len(self.buffer):
-                batch = waiting.until(
-                    client.store._handle, functools.partial(self._fetch, client), None, "a batch"
-                )
-                if not batch:
+                fetched = waiting.until(client._handle, fetch, None, "a batch")
+                if not fetched:
                     return
-                self.buffer.append(batch[0])
+                self.buffer += fetched
+            batch, meta = self.buffer[self.batch_index]
             self.batch_index += 1
-            yield from self.process_batch_fn(
-                *self.buffer[self.batch_index - 1], micro_batch_size=self.micro_batch_size
-            )
+            yield from self.process_batch_fn(batch, meta, micro_batch_size=self.micro_batch_size)
 
-    def _fetch(self, client: TransferQueueClient) -> list[Batch] | None:
+    def _fetch(self, client: TransferQueueClient) -> list[Fetched] | None:
         """One batch; none at the end; or None to wait."""
         # Asked first, and acted on last: a rank's batch may be waiting though another process
         # consumed it.
         done = self.should_check_consumption_status and client.check_consumption_status(
             self.task_name, self.partition_id
         )
-        worker = (
-            data.get_worker_info()
-        )  # Each worker has batch numbers of its own, so none is seen twice.
+        number = self.batch_index
+        if worker := data.get_worker_info():  # Each has numbers of its own, so none comes twice.
+            number = number * worker.num_workers + worker.id
         batch, meta = self.fetch_batch_fn(
             tq_client=client,
             data_fields=self.data_fields,
@@ -134,11 +128,11 @@ class StreamingDataset(data.IterableDataset[Batch]):
             partition_id=self.partition_id,
             task_name=self.task_name,
             sampling_config=self.sampling_config,
-            batch_index=self.batch_index * worker.num_workers + worker.id
-            if worker
-            else self.batch_index,
+            batch_index=number,
         )
-        return [(batch, meta)] if batch is not None else [] if done else None
+        if batch is not None:
+            return [(batch, meta)]
+        return [] if done else None
 
     def reset(self) -> None:
         """Replay the buffered batches."""
@@ -146,7 +140,7 @@ class StreamingDataset(data.IterableDataset[Batch]):
 
     def step(self, partition_id: str) -> None:
         """Go on to another partition."""
-        self.buffer: list[Batch] = []
+        self.buffer: list[Fetched] = []
         self.partition_id, self.batch_index = partition_id, 0
 
 
@@ -154,7 +148,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class StreamingDataLoader(data.DataLoader[Batch]):
+class StreamingDataLoader(data.DataLoader[Fetched]):
     """A `DataLoader` that passes a `StreamingDataset`'s micro-batches on as they are."""
 
     dataset: StreamingDataset
@@ -163,7 +157,7 @@ class StreamingDataLoader(data.DataLoader[Batch]):
         self,
         dataset: StreamingDataset,
         num_workers: int = 0,
-        collate_fn: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         **options: Any,
     ) -> None:
@@ -177,10 +171,13 @@ class StreamingDataLoader(data.DataLoader[Batch]):
         )
 
     def reset(self) -> None:
+        """Replay the buffered batches."""
         self.dataset.reset()
 
     def step(self, partition_id: str) -> None:
+        """Go on to another partition."""
         self.dataset.step(partition_id)
 
-    def get_buffer(self) -> list[Batch]:
+    def get_buffer(self) -> list[Fetched]:
+        """The batches that were fetched since the last `step`."""
         return self.dataset.buffer

@@ -4,18 +4,34 @@ import io
 import numbers
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 
 @dataclass(frozen=True)
 class RawImage:
-    """A PIL image without PIL. `palette` is None or its mode and its bytes."""
+    """A PIL image without PIL, as a scan gives it. `palette` is None or its mode and its bytes."""
 
     mode: str
     size: tuple[int, int]
     data: bytes
     palette: tuple[str, bytes] | None
     info: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"<image {self.mode} {self.size[0]}x{self.size[1]}>"
+
+    def open(self) -> "PIL.Image.Image":
+        """The `PIL.Image.Image`."""
+        from PIL import Image
+
+        image = Image.frombytes(self.mode, self.size, self.data)
+        if self.palette:
+            image.putpalette(self.palette[1], self.palette[0])
+        image.info.update(self.info)
+        return image
 
 
 def is_image(value: Any) -> bool:
@@ -46,16 +62,6 @@ def _builtin(value: Any) -> Any:
     if isinstance(value, int):
         return int(value)
     return float(value) if isinstance(value, numbers.Rational) else value
-
-
-def opened(raw_image: RawImage) -> Any:
-    from PIL import Image
-
-    image = Image.frombytes(raw_image.mode, raw_image.size, raw_image.data)
-    if raw_image.palette:
-        image.putpalette(raw_image.palette[1], raw_image.palette[0])
-    image.info.update(raw_image.info)
-    return image
 
 
 class AllFrames:

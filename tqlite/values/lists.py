@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.values.numbers import NUMERIC
-
-Array = NDArray[Any]
+from tqlite.values.dtypes import NUMERIC, Array
+from tqlite.values.names import FieldPath
+from tqlite.values.schema import Field
 
 _EXACT_IN_FLOAT = 1 << 53
 
@@ -34,7 +34,7 @@ def exact_array(value: Any) -> Array | None:
 
 
 class Survey:
-    """Finds the one dtype and rank, if any, in which rows of lists, arrays and tensors all fit."""
+    """Finds the one dtype and ndim, if any, in which rows of lists, arrays and tensors all fit."""
 
     def __init__(self) -> None:
         self._typed: set[np.dtype[Any]] = set()  # Of arrays and tensors, which keep their dtype.
@@ -59,14 +59,17 @@ class Survey:
                 self._fits_a_float &= fits_a_float(array)
         return True
 
-    def dtype(self) -> np.dtype[Any] | None:
+    def field(self, path: FieldPath) -> Field | None:
         """Lists of integers go with floats if none is rounded, and empty lists with anything."""
         dtypes = self._typed | self._untyped
         whole = np.dtype(np.int64)
         if np.dtype(np.float64) in dtypes and whole not in self._typed and self._fits_a_float:
             dtypes.discard(whole)
-        one_rank = len(set(map(len, self.shapes))) == 1
-        return dtypes.pop() if len(dtypes) == 1 and one_rank else None
+        ndims = set(map(len, self.shapes))
+        if len(dtypes) != 1 or len(ndims) != 1:
+            return None
+        [dtype], [ndim] = dtypes, ndims
+        return Field(path, dtype.name, dtype.itemsize, ndim)
 
     @property
     def all_empty(self) -> bool:

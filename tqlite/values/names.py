@@ -1,7 +1,8 @@
-"""Checking keys, partitions and field names. They are any text, and never become paths."""
+"""Checking arguments. Keys, partitions and field names are any text, and never become paths."""
 
+import numbers
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
@@ -9,6 +10,20 @@ from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
 MAX_NAME_LENGTH = 1 << 16
 
 FieldPath = tuple[str, ...]  # A field's name; longer than one for a leaf of a nested TensorDict.
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise InvalidInputError(
+            f"{name} must be an integer of at least {least}, not {brief(value)}"
+        )
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise InvalidInputError(f"{name} must be one of {listed(choices)}, not {brief(value)}")
+    return str(value)
 
 
 def check_name(name: Any, what: str) -> str:

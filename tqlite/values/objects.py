@@ -8,14 +8,14 @@ lacks.
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from tqlite.disk.files import Bytes
 from tqlite.errors import DamagedError, InvalidInputError, PickleNotAllowedError, TqliteError
 from tqlite.values import images, pickles, standard
+from tqlite.values.dtypes import RawTensor
+from tqlite.values.extents import Bytes
 from tqlite.values.images import RawImage
 from tqlite.values.pickles import Pickled
 from tqlite.values.standard import RawTorch
@@ -30,16 +30,6 @@ MAX_ITEMS = 1 << 27
 _SCALARS = {str, float, bool, type(None)}
 _WIDEST_INT = 1 << 1024  # Python refuses to print a much longer one in decimal.
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
-
-
-@dataclass(slots=True, eq=False)
-class RawTensor:
-    """A tensor without torch: its dtype's name in torch, its shape, and its bytes in C order."""
-
-    dtype: str
-    itemsize: int
-    shape: tuple[int, ...]
-    data: Bytes
 
 
 Raw = RawTensor | RawImage | RawTorch | Pickled  # What `decode` leaves for its caller to open.

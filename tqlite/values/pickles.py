@@ -23,11 +23,14 @@ _KEY_BYTES = 32
 
 @dataclass(frozen=True)
 class Pickled:
-    """A pickled object, left unopened."""
+    """A pickled object, left unopened: its `type_name` and its `data`. A get can open it."""
 
     type_name: str
     data: bytes
     signature: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<pickled {self.type_name}, {len(self.data)} bytes>"
 
 
 def type_name(value: Any) -> str:

@@ -6,21 +6,21 @@ dimension, or None where that has varied. This chooses the ragged dimension of r
 
 import functools
 import json
+from collections.abc import Sequence
 
 from tqlite.errors import DamagedError
-from tqlite.values.blocks import Block
-from tqlite.values.layouts import OBJECT
 from tqlite.values.names import FieldPath
+from tqlite.values.schema import Field
 
 Entry = tuple[int | None, ...]
 Seen = dict[FieldPath, Entry]
 
 
-def observe(seen: Seen, block: Block) -> None:
-    path, dtype, _, _ = block.field
-    dims = () if dtype == OBJECT else block.dims
+def observe(seen: Seen, field: Field, dims: Sequence[Sequence[int]], ragged: int | None) -> None:
+    """`dims` has each dimension's length in each of some rows."""
     lengths = [dim[0] if dim.count(dim[0]) == len(dim) else None for dim in dims]
-    seen[path] = _combined(seen.get(path), (block.ragged, *lengths))
+    entry = (ragged,) if field.is_object else (ragged, *lengths)
+    seen[field.path] = _combined(seen.get(field.path), entry)
 
 
 def add(seen: Seen, new: Seen) -> None:
@@ -31,7 +31,7 @@ def add(seen: Seen, new: Seen) -> None:
 def _combined(old: Entry | None, new: Entry) -> Entry:
     if old is None or old == new:
         return new
-    if len(old) != len(new):  # The latest rank counts, but a stray object or vector does not.
+    if len(old) != len(new):  # The latest ndim counts, but a stray object or vector does not.
         return new if len(new) > min(2, len(old)) else old
     same = (a if a == b else None for a, b in zip(old[1:], new[1:], strict=True))
     return (old[0] if new[0] is None else new[0], *same)
@@ -58,18 +58,18 @@ def field_names(text: str) -> set[str]:
     return {path[0] for path in parse(text)}
 
 
-def _ragged(text: str, path: FieldPath, rank: int) -> int | None:
+def _ragged(text: str, path: FieldPath, ndim: int) -> int | None:
     ragged, *lengths = parse(text).get(path, (None,))
-    if len(lengths) != rank:
+    if len(lengths) != ndim:
         return None
     if ragged is None and None in lengths:
         return lengths.index(None)
     return ragged
 
 
-def is_ragged(text: str, path: FieldPath, rank: int) -> bool:
-    return _ragged(text, path, rank) is not None
+def is_ragged(text: str, path: FieldPath, ndim: int) -> bool:
+    return _ragged(text, path, ndim) is not None
 
 
-def ragged_dimension(text: str, path: FieldPath, rank: int) -> int:
-    return _ragged(text, path, rank) or 0
+def ragged_dimension(text: str, path: FieldPath, ndim: int) -> int:
+    return _ragged(text, path, ndim) or 0

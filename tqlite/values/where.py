@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tqlite.errors import InvalidInputError, InvalidTypeError, NeverStopping, brief
+from tqlite.errors import InvalidTypeError, NeverStopping, UsageError, brief
 from tqlite.values.tags import Copier, Tag
 
 Where = Mapping[str, Any] | Callable[[Tag], Any] | str | None
@@ -63,7 +63,7 @@ def compile_where(where: Where) -> Test | None:
     if not isinstance(where, str):
         raise InvalidTypeError(f"where must be a mapping, a function or text, not {brief(where)}")
     if len(where) > MAX_LENGTH:
-        raise InvalidInputError(f"where is over {MAX_LENGTH} characters long")
+        raise UsageError(f"where is over {MAX_LENGTH} characters long")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -71,7 +71,7 @@ def compile_where(where: Where) -> Test | None:
         return _test(tree.body, 0)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = error.msg if isinstance(error, SyntaxError) else str(error) or "it nests too deeply"
-        raise InvalidInputError(
+        raise UsageError(
             f"cannot read where {brief(where)}: {cause}. Write comparisons joined by and, or, not, "
             "such as: score > 0.5 and split == 'train'"
         ) from None

@@ -38,7 +38,7 @@ def get_logger(name: str | None, default_level: str = "WARNING") -> logging.Logg
 def _lacking(name: str) -> str:
     return (
         f"{name} is not supported by tqlite, which stands in for transfer_queue under `tqlite "
-        "run`; docs/transferqueue.md lists what is"
+        "run`; dir(tqlite) lists what is"
     )
 
 

@@ -10,50 +10,43 @@ from typing import Any
 import numpy as np
 
 from tqlite.errors import InvalidInputError
+from tqlite.formats import records
+from tqlite.formats.records import Placed, Reading
 from tqlite.values import tags
-from tqlite.values.names import nest
-
-from .. import display
-from ..samples import Sample
-from ..terminal import to_json
-from . import records
-from .records import Reading
+from tqlite.values.sample import Sample, to_json
 
 MAX_LINE = 1 << 30
 
-_OWN = {"partition", "key", "tag", "fields", "types"}
+_EXPORTED = {"partition", "key", "tag", "fields", "types"}
 
-# For each column of numbers, its dtype and rank. None: it holds something else too.
+# For each column of numbers, its dtype and ndim. None: it holds something else too.
 _Kinds = dict[str, tuple[np.dtype[Any], int] | None]
 
 
-def write(path: str, batches: Iterable[list[Sample]]) -> None:
+def write(path: str, batches: Callable[[], Iterable[list[Sample]]]) -> None:
     with open(path, "w", encoding="ascii") as file:
-        for batch in batches:
-            for sample in batch:
-                line: dict[str, Any] = {
-                    "partition": sample.partition,
-                    "key": sample.key,
-                    "tag": display.plain_tag(sample.tag),
-                }
-                if type(sample.tag) is tags.Extended:
-                    line["exact_tag"] = tags.as_json(sample.tag)
-                line["fields"] = nest(
-                    {path: display.plain(value) for path, value in sample.fields.items()}
-                )
-                line["types"] = [
-                    records.type_of(path, value) for path, value in sample.fields.items()
-                ]
-                file.write(to_json(line | ({"cleared": True} if sample.cleared else {})) + "\n")
+        for batch in batches():
+            file.writelines(map(_line, batch))
+
+
+def _line(sample: Sample) -> str:
+    line = sample.as_json()
+    if type(sample._tag) is tags.Extended:
+        line["exact_tag"] = tags.as_json(sample._tag)
+    line["types"] = [records.type_of(path, value) for path, value in sample._values.items()]
+    if sample.cleared:
+        line["cleared"] = True
+    return to_json(line) + "\n"
 
 
 def _bad(path: str, number: int, error: Exception) -> InvalidInputError:
-    cause = (
-        f"not valid JSON ({error.msg} at column {error.colno})"
-        if isinstance(error, json.JSONDecodeError)
-        else error
-    )
-    cause = f"{error} is missing" if isinstance(error, KeyError) else cause
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"not valid JSON ({error.msg} at column {error.colno})"
+    elif isinstance(error, UnicodeDecodeError):
+        cause = "it is not UTF-8; save the file as UTF-8"
+    elif isinstance(error, KeyError):
+        cause = f"{error} is missing"
     return InvalidInputError(f"{path}, line {number}: {cause}")
 
 
@@ -68,10 +61,6 @@ def _rows(path: str, progress: Callable[[int], object]) -> Iterator[tuple[int, d
                 if not text.startswith("{"):
                     raise ValueError("it is not a JSON object; each line must be one, in braces")
                 row = json.loads(text)
-            except UnicodeDecodeError:
-                raise _bad(
-                    path, number, ValueError("it is not UTF-8; save the file as UTF-8")
-                ) from None
             except records.ROW_ERRORS as error:
                 raise _bad(path, number, error) from None
             progress(len(line))
@@ -80,8 +69,7 @@ def _rows(path: str, progress: Callable[[int], object]) -> Iterator[tuple[int, d
 
 def read(
     path: str, reading: Reading, progress: Callable[[int, int], object]
-) -> tuple[bool, Iterator[tuple[str, Sample]]]:
-    """Whether keys are made up, and each sample with its place in the file."""
+) -> tuple[bool, Placed]:
     done, total = 0, os.path.getsize(path)
 
     def advance(size: int) -> None:
@@ -89,9 +77,9 @@ def read(
         progress(done := done + size, total)
 
     first = next(_rows(path, lambda _: None), None)
-    convert: Callable[[dict[str, Any], int], Sample] = functools.partial(_own_sample, reading)
+    convert: Callable[[dict[str, Any], int], Sample] = functools.partial(_exported_sample, reading)
     key_column: str | None = "key"
-    if first and first[1].keys() >= _OWN:
+    if first and first[1].keys() >= _EXPORTED:
         reading.check_unused(path)
     elif first:  # Read twice, so that a column has one dtype though one row has 1 and another 0.5.
         total *= 2
@@ -111,7 +99,7 @@ def read(
             }
             return reading.sample(row | typed, index, key_column)
 
-    def samples() -> Iterator[tuple[str, Sample]]:
+    def samples() -> Placed:
         for index, (number, row) in enumerate(_rows(path, advance)):
             try:
                 sample = convert(row, index)
@@ -122,7 +110,7 @@ def read(
     return key_column is None, samples()
 
 
-def _own_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
+def _exported_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
     fields = dict(
         records.restored(entry, functools.reduce(operator.getitem, entry["name"], row["fields"]))
         for entry in row["types"]
@@ -134,26 +122,26 @@ def _own_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
     return records.checked(partition, row["key"], tag, fields, row.get("cleared"))
 
 
-def _array(value: Any, dtype: np.dtype[Any], rank: int) -> Any:
-    return np.array(value, dtype) if value != [] else np.zeros((0,) * rank, dtype)
+def _array(value: Any, dtype: np.dtype[Any], ndim: int) -> Any:
+    return np.array(value, dtype) if value != [] else np.zeros((0,) * ndim, dtype)
 
 
 def _kind(value: Any) -> tuple[np.dtype[Any], int] | None:
     """Of a number, or of lists of numbers that make an array without changing any."""
-    level, rank = [value], 0
-    while set(map(type, level)) == {list} and len(set(map(len, level))) == 1 and rank < 32:
-        level, rank = [item for inner in level for item in inner], rank + 1
+    level, ndim = [value], 0
+    while set(map(type, level)) == {list} and len(set(map(len, level))) == 1 and ndim < 32:
+        level, ndim = [item for inner in level for item in inner], ndim + 1
     types = set(map(type, level))
     if types == {bool}:
-        return np.dtype(bool), rank
+        return np.dtype(bool), ndim
     if not types or not types <= {int, float}:
         return None
     widest = max((abs(item) for item in level if type(item) is int), default=0)
     if float in types:
-        return (np.dtype(np.float64), rank) if widest <= 1 << 53 else None
-    return (
-        (np.dtype(np.int32 if widest <= 1 << 53 else np.int64), rank) if widest < 1 << 63 else None
-    )
+        return (np.dtype(np.float64), ndim) if widest <= 1 << 53 else None
+    if widest >= 1 << 63:
+        return None
+    return np.dtype(np.int32 if widest <= 1 << 53 else np.int64), ndim
 
 
 def _column_kinds(rows: Iterable[dict[str, Any]]) -> _Kinds:
@@ -170,9 +158,9 @@ def _column_kinds(rows: Iterable[dict[str, Any]]) -> _Kinds:
 def _common(kinds: set[Any]) -> tuple[np.dtype[Any], int] | None:
     if None in kinds:
         return None
-    filled = {(dtype.name, rank) for dtype, rank in kinds if dtype.kind != "V"}
-    names, ranks = {name for name, _ in filled}, {rank for _, rank in filled}
-    if len(ranks) != 1 or (ranks == {0} and len(filled) < len(kinds)):
+    filled = {(dtype.name, ndim) for dtype, ndim in kinds if dtype.kind != "V"}
+    names, ndims = {name for name, _ in filled}, {ndim for _, ndim in filled}
+    if len(ndims) != 1 or (ndims == {0} and len(filled) < len(kinds)):
         return None
     for name, takes in (
         ("bool", {"bool"}),
@@ -180,5 +168,5 @@ def _common(kinds: set[Any]) -> tuple[np.dtype[Any], int] | None:
         ("float64", {"int32", "float64"}),
     ):
         if names <= takes:
-            return np.dtype(name), ranks.pop()
+            return np.dtype(name), ndims.pop()
     return None

@@ -1,5 +1,6 @@
 """Parquet: a plain column for each field and tag, and one more that makes the round trip exact."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -9,31 +10,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tqlite.engine.put import ABSENT
 from tqlite.errors import InvalidInputError
-from tqlite.values import tags
-from tqlite.values.blocks import ABSENT
+from tqlite.formats import records
+from tqlite.formats.records import Placed, Reading
+from tqlite.values import dtypes, tags
+from tqlite.values.dtypes import RawTensor
 from tqlite.values.names import FieldPath
-from tqlite.values.objects import RawTensor
-
-from .. import arrays, display
-from ..samples import Sample
-from ..terminal import safe, to_json
-from . import records
-from .records import Reading
+from tqlite.values.sample import Sample, plain, plain_tag, to_json
 
 EXACT = "_tqlite"
 
 _TEXT, _JSON = "text", "json"
-_Kind = str | tuple[np.dtype[Any], int]  # One of those, or the dtype and rank of numbers.
+_Kind = str | tuple[np.dtype[Any], int]  # One of those, or the dtype and ndim of numbers.
 
 
 def _kind(value: Any) -> _Kind:
     if isinstance(value, RawTensor):
-        dtype = arrays.wide_dtype(value.dtype, value.itemsize)
+        dtype = dtypes.wide(value.dtype, value.itemsize)
         part = np.zeros(0, dtype).real.dtype
-        return np.dtype(np.float32) if part == np.float16 else part, len(value.shape) + (
-            dtype.kind == "c"
-        )
+        ndim = len(value.shape) + (dtype.kind == "c")
+        return np.dtype(np.float32) if part == np.float16 else part, ndim
     if type(value) in (bool, float) or (type(value) is int and abs(value) < 1 << 63):
         return np.dtype(type(value)), 0
     lone_surrogate = (
@@ -46,15 +43,15 @@ def _common(kinds: set[_Kind]) -> _Kind:
     if len(kinds) == 1:
         return kinds.pop()
     numbers = [kind for kind in kinds if not isinstance(kind, str)]
-    if len(numbers) < len(kinds) or len({rank for _, rank in numbers}) != 1:
+    if len(numbers) < len(kinds) or len({ndim for _, ndim in numbers}) != 1:
         return _JSON
     return np.result_type(*(dtype for dtype, _ in numbers)), numbers[0][1]
 
 
 def _cells(sample: Sample) -> dict[tuple[str, FieldPath], Any]:
-    tag = display.plain_tag(sample.tag)
+    tag = plain_tag(sample._tag)
     tagged = {("tag", (name,)): value for name, value in tag.items() if value is not None}
-    return {("field", path): value for path, value in sample.fields.items()} | tagged  # type: ignore[operator]
+    return {("field", path): value for path, value in sample._values.items()} | tagged  # type: ignore[operator]
 
 
 def _arrow_type(kind: _Kind) -> Any:
@@ -66,78 +63,87 @@ def _arrow_type(kind: _Kind) -> Any:
     return nested
 
 
-def write(path: str, scan: Callable[[], Iterable[list[Sample]]]) -> None:
-    """`scan` is called twice, and gives the same samples: Parquet needs its columns' types
-    first."""
+def write(path: str, batches: Callable[[], Iterable[list[Sample]]]) -> None:
+    schema, tables = _tables(batches)
+    with open(path, "wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for table in tables:
+            writer.write_batch(table)
+
+
+def arrow_reader(batches: Callable[[], Iterable[list[Sample]]]) -> Any:
+    return pa.RecordBatchReader.from_batches(*_tables(batches))
+
+
+def _tables(batches: Callable[[], Iterable[list[Sample]]]) -> tuple[Any, Iterator[Any]]:
+    """It goes through the batches twice, because Arrow needs its columns' types first."""
     seen: dict[tuple[str, FieldPath], set[_Kind]] = {}
-    for sample in (sample for batch in scan() for sample in batch):
+    for sample in itertools.chain.from_iterable(batches()):
         for column, value in _cells(sample).items():
             seen.setdefault(column, set()).add(_kind(value))
-    kinds, names, taken = (
-        {column: _common(seen[column]) for column in sorted(seen)},
-        {},
-        {"partition", "key", EXACT},
-    )
-    for column in kinds:
-        name = ("tag_" if column[0] == "tag" else "") + safe("_".join(column[1]))
-        while name in taken or not name:
+    kinds = {column: _common(seen[column]) for column in sorted(seen)}
+    names = _names(kinds)
+    described = [(names[column], _arrow_type(kind)) for column, kind in kinds.items()]
+    text = pa.string()
+    schema = pa.schema([("partition", text), ("key", text), *described, (EXACT, text)])
+
+    def table(batch: list[Sample]) -> Any:
+        cells = list(map(_cells, batch))
+        columns = [[sample.partition for sample in batch], [sample.key for sample in batch]]
+        for column, kind in kinds.items():
+            columns.append(_column([row.get(column, ABSENT) for row in cells], kind))
+        columns.append([_exact(sample, names, kinds) for sample in batch])
+        return pa.record_batch(columns, schema=schema)
+
+    return schema, map(table, batches())
+
+
+def _names(columns: Iterable[tuple[str, FieldPath]]) -> dict[tuple[str, FieldPath], str]:
+    names, taken = {}, {"partition", "key", "", EXACT}
+    for kind, path in columns:
+        name = "_".join(("tag", *path) if kind == "tag" else path)
+        name = name if name.isprintable() else repr(name)[1:-1]
+        while name in taken:
             name += "_"
         taken.add(name)
-        names[column] = name
-    described = [(names[column], _arrow_type(kind)) for column, kind in kinds.items()]
-    schema = pa.schema(
-        [("partition", pa.string()), ("key", pa.string()), *described, (EXACT, pa.string())]
-    )
-    with open(path, "wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for batch in scan():
-            cells = list(map(_cells, batch))
-            columns = [
-                _column([own.get(column, ABSENT) for own in cells], kind)
-                for column, kind in kinds.items()
-            ]
-            exact = [_exact(sample, names, kinds) for sample in batch]
-            writer.write_table(
-                pa.table(
-                    [[s.partition for s in batch], [s.key for s in batch], *columns, exact],
-                    schema=schema,
-                )
-            )
+        names[kind, path] = name
+    return names
 
 
 def _exact(sample: Sample, names: dict[Any, str], kinds: dict[Any, _Kind]) -> str:
     types = []
-    for path, value in sample.fields.items():
+    for path, value in sample._values.items():
         kind, entry = kinds["field", path], records.type_of(path, value)
         entry |= {"column": names["field", path], "json": kind == _JSON}
         if not isinstance(kind, str) and kind[0].kind == "f" and _kind(value)[0].kind in "iu":  # type: ignore[union-attr]
-            entry["value"] = display.plain(value)  # A float column may have rounded it.
+            entry["value"] = plain(value)  # A float column may have rounded it.
         types.append(entry)
-    return to_json({"tag": tags.as_json(sample.tag), "types": types, "cleared": sample.cleared})
+    return to_json({"tag": tags.as_json(sample._tag), "types": types, "cleared": sample.cleared})
+
+
+def _as_text(value: Any, kind: str) -> str | None:
+    if value is ABSENT:
+        return None
+    return value if kind == _TEXT else to_json(plain(value))
+
+
+def _as_array(value: Any, dtype: np.dtype[Any], ndim: int) -> dtypes.Array:
+    if value is ABSENT:
+        return np.zeros((0,) * ndim, dtype)
+    return (
+        dtypes.as_real(dtypes.to_array(value)) if isinstance(value, RawTensor) else np.array(value)
+    )
 
 
 def _column(values: list[Any], kind: _Kind) -> Any:
     if isinstance(kind, str):
-        return pa.array(
-            [
-                None if v is ABSENT else v if kind == _TEXT else to_json(display.plain(v))
-                for v in values
-            ],
-            pa.string(),
-        )
-    dtype, rank = kind
+        return pa.array([_as_text(value, kind) for value in values], pa.string())
+    dtype, ndim = kind
     absent = np.array([value is ABSENT for value in values])
-    rows = [
-        np.zeros((0,) * rank, dtype)
-        if v is ABSENT
-        else arrays.real_array(v)
-        if isinstance(v, RawTensor)
-        else np.array(v)
-        for v in values
-    ]
+    rows = [_as_array(value, dtype, ndim) for value in values]
     column = pa.array(
-        np.concatenate([row.ravel() for row in rows], dtype=dtype), mask=None if rank else absent
+        np.concatenate([row.ravel() for row in rows], dtype=dtype), mask=None if ndim else absent
     )
-    for depth in reversed(range(rank)):
+    for depth in reversed(range(ndim)):
         lengths = np.repeat(
             [row.shape[depth] for row in rows], [math.prod(row.shape[:depth]) for row in rows]
         )
@@ -148,21 +154,25 @@ def _column(values: list[Any], kind: _Kind) -> Any:
 
 def read(
     path: str, reading: Reading, progress: Callable[[int, int], object]
-) -> tuple[bool, Iterator[tuple[str, Sample]]]:
-    """Whether keys are made up, and each sample with its place in the file."""
+) -> tuple[bool, Placed]:
     try:
         file = pq.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=1 << 20)
     except pa.ArrowException as error:
         raise InvalidInputError(f"{path} is not a Parquet file: {error}") from None
     columns, total = file.schema_arrow.names, file.metadata.num_rows
-    own = EXACT in columns
-    if own:
+    exported = EXACT in columns
+    if exported:
         reading.check_unused(path)
-    key_column = "key" if own else reading.key_column(path, columns)
-    as_objects = {"partition", "key"} if own else {key_column, *reading.tags}
+    key_column = "key" if exported else reading.key_column(path, columns)
+    as_objects = {"partition", "key"} if exported else {key_column, *reading.tags}
     size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
 
-    def samples() -> Iterator[tuple[str, Sample]]:
+    def sample(row: dict[str, Any], index: int) -> Sample:
+        return (
+            _exported_sample(reading, row) if exported else reading.sample(row, index, key_column)
+        )
+
+    def samples() -> Placed:
         index = 0
         try:
             for batch in file.iter_batches(max(1, min(1024, (2 << 20) * total // max(1, size)))):
@@ -172,12 +182,7 @@ def read(
                 ]
                 for cells in zip(*values, strict=True):
                     row = dict(zip(columns, cells, strict=True))
-                    yield (
-                        f"row {index + 1}",
-                        _own_sample(reading, row)
-                        if own
-                        else reading.sample(row, index, key_column),
-                    )
+                    yield f"row {index + 1}", sample(row, index)
                     index += 1
                 progress(index, total)
         except (*records.ROW_ERRORS, pa.ArrowException) as error:
@@ -186,7 +191,7 @@ def read(
     return key_column is None, samples()
 
 
-def _own_sample(reading: Reading, row: dict[str, Any]) -> Sample:
+def _exported_sample(reading: Reading, row: dict[str, Any]) -> Sample:
     exact, fields = json.loads(row[EXACT]), {}
     for entry in exact["types"]:
         if entry["column"] in row:  # Unless the user has dropped it.
@@ -204,27 +209,25 @@ def _values(column: Any, as_objects: bool) -> list[Any]:
         column = column.dictionary_decode()
     if isinstance(column, pa.ExtensionArray):
         tensors = isinstance(column, pa.FixedShapeTensorArray) and not column.null_count
-        return (
-            [np.array(row) for row in column.to_numpy_ndarray()]
-            if tensors
-            else _values(column.storage, as_objects)
-        )
-    inner, rank = column.type, 0
+        if tensors:
+            return [np.array(row) for row in column.to_numpy_ndarray()]
+        return _values(column.storage, as_objects)
+    inner, ndim = column.type, 0
     while hasattr(inner, "value_type") and not pa.types.is_map(inner):
-        inner, rank = inner.value_type, rank + 1
+        inner, ndim = inner.value_type, ndim + 1
     if as_objects or not (
         pa.types.is_integer(inner) or pa.types.is_floating(inner) or pa.types.is_boolean(inner)
     ):
         return [_object(value) for value in column.to_pylist()]
-    if not rank:
+    if not ndim:
         dtype = column[:0].to_numpy(zero_copy_only=False).dtype
         return [None if value is None else np.array(value, dtype) for value in column.to_pylist()]
-    return [_array(cell, rank) if cell.is_valid else None for cell in column]
+    return [_array(cell, ndim) if cell.is_valid else None for cell in column]
 
 
-def _array(cell: Any, rank: int) -> Any:
+def _array(cell: Any, ndim: int) -> Any:
     level, shape = cell.values, [len(cell.values)]
-    for _ in range(rank - 1):
+    for _ in range(ndim - 1):
         lengths = set(level.value_lengths().to_pylist())
         if len(lengths) > 1 or None in lengths:
             return cell.as_py()

@@ -1,22 +1,19 @@
-"""What JSON Lines and Parquet share: restoring exact values, and turning users' rows into
-samples."""
+"""What JSON Lines and Parquet share: restoring exact values, and making samples of users' rows."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tqlite.errors import DamagedError, InvalidInputError, brief, listed
-from tqlite.values import objects, tags
-from tqlite.values.layouts import OBJECT
+from tqlite.errors import DamagedError, InvalidInputError, UsageError, brief, listed
+from tqlite.values import dtypes, objects, tags
+from tqlite.values.dtypes import NUMERIC, OBJECT, RawTensor
 from tqlite.values.names import FieldPath, check_name, check_names
-from tqlite.values.numbers import NUMERIC
-from tqlite.values.objects import RawTensor
+from tqlite.values.sample import Sample
 
-from .. import arrays
-from ..samples import Sample
+Placed = Iterator[tuple[str, Sample]]  # Each sample, after its place in the source.
 
 # What goes wrong with one row of a file. The caller adds which row it was.
 ROW_ERRORS = (ValueError, TypeError, LookupError, OverflowError, RecursionError, DamagedError)
@@ -43,18 +40,15 @@ def restored(described: Mapping[str, Any], readable: Any) -> tuple[FieldPath, An
     if not path:
         raise ValueError("a field has no name")
     if described["dtype"] == OBJECT:
-        return path, objects.decode([memoryview(base64.b64decode(described["data"]))])[
-            0
-        ] if "data" in described else readable
+        if "data" not in described:
+            return path, readable
+        return path, objects.decode([memoryview(base64.b64decode(described["data"]))])[0]
     dtype, itemsize, shape = described["dtype"], described["itemsize"], described["shape"]
-    known = arrays.element(dtype) in NUMERIC
-    if type(itemsize) is not int or itemsize not in (
-        (np.dtype(arrays.element(dtype)).itemsize,) if known else (1, 2, 4)
-    ):
+    if type(itemsize) is not int or itemsize not in dtypes.itemsizes_of(dtype):
         raise ValueError(f"field {path[-1]!r} has an itemsize that is not that of {brief(dtype)}")
     if len(shape) > 64 or any(type(length) is not int or length >= 1 << 48 for length in shape):
         raise ValueError(f"field {path[-1]!r} has a bad shape")
-    return path, arrays.from_real(readable, dtype, itemsize, shape)
+    return path, dtypes.from_real(readable, dtype, itemsize, shape)
 
 
 def checked(
@@ -75,32 +69,49 @@ def checked(
 
 @dataclass(frozen=True)
 class Reading:
-    """The options of `tqlite import`."""
+    """The options of `Store.import_from`."""
 
     partition: str | None
     key: str | None
     tags: Sequence[str]
     dtypes: Mapping[str, str]
 
+    def __post_init__(self) -> None:
+        for name, dtype in self.dtypes.items():
+            if dtype not in DTYPES:
+                raise UsageError(
+                    f"the dtype of column {brief(name)} must be one of {', '.join(DTYPES)}, not "
+                    f"{brief(dtype)}"
+                )
+
     def key_column(self, path: str, columns: Sequence[str]) -> str | None:
         """Check the options against a user's file, and return the column of keys if it has one."""
         if self.partition is None:
             raise InvalidInputError(
-                f"{path} is not one of tqlite's exports, so say where its rows go with --partition"
+                f"{path} is not one of tqlite's exports, so say where its rows go with partition= "
+                "(--partition in a shell)"
             )
         asked = [*self.tags, *self.dtypes, *([] if self.key is None else [self.key])]
         if missing := [name for name in asked if name not in columns]:
             raise InvalidInputError(
                 f"{path} has no column {listed(missing)}; there are: {listed(columns, 30)}"
             )
-        return self.key if self.key is not None else "key" if "key" in columns else None
+        return "key" if self.key is None and "key" in columns else self.key
 
     def check_unused(self, path: str) -> None:
         if self.key is not None or self.tags or self.dtypes:
             raise InvalidInputError(
                 f"{path} was written by tqlite, and has its own keys, tags and dtypes; leave out "
-                "--key, --tag and --dtype"
+                "key=, tags= and dtypes= (--key, --tag and --dtype in a shell)"
             )
+
+    def moved(self, path: str, samples: Iterable[Sample]) -> Placed:
+        """A store's samples, in the partition that they go to."""
+        self.check_unused(path)
+        for sample in samples:
+            place = f"partition {sample.partition!r}"
+            sample.partition = sample.partition if self.partition is None else self.partition
+            yield place, sample
 
     def sample(self, row: dict[str, Any], index: int, key_column: str | None) -> Sample:
         """From a user's row, whose numbers are arrays already. A null field is left out."""
@@ -124,11 +135,12 @@ class Reading:
 
     def _typed(self, name: str, value: Any) -> Any:
         if name not in self.dtypes:
-            return arrays.from_array(value) if isinstance(value, np.ndarray) else value
+            return dtypes.raw_array(value) if isinstance(value, np.ndarray) else value
         if not isinstance(value, np.ndarray):
             raise ValueError(
-                f"column {name!r} does not hold only numbers of one rank, so --dtype does not apply"
+                f"column {name!r} does not hold only numbers in one "
+                " number of dimensions, so it takes no dtype"
             )
         dtype = self.dtypes[name]
-        itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-        return arrays.from_real(value, dtype, itemsize, value.shape)
+        [itemsize] = dtypes.itemsizes_of(dtype)
+        return dtypes.from_real(value, dtype, itemsize, value.shape)

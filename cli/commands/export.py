@@ -1,0 +1,58 @@
+"""`tqlite export`."""
+
+from typing import Any
+
+import click
+
+import tqlite
+
+from .. import options, terminal
+
+
+@click.command("export")
+@options.store
+@options.some_partition
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(),
+    required=True,
+    help="A .jsonl or .parquet file, or another store to merge into.",
+)
+@options.format
+@options.where
+@options.fields
+@options.cleared
+@options.force
+def command(
+    store: str,
+    partition: str | None,
+    output: str,
+    format: Any,
+    where: str | None,
+    fields: tuple[str, ...],
+    cleared: bool,
+    force: bool,
+) -> None:
+    """Write samples to JSON Lines, to Parquet, or into another store.
+
+    `tqlite import` returns the same dtypes, shapes and tags. Merging into a store replaces no
+    sample without --force.
+
+    \b
+    Examples:
+      tqlite export runs/today train --cleared --where "step >= 100" --output rollouts.parquet
+      tqlite export runs/today --output runs/all
+    """
+    with tqlite.open(store, readonly=True) as opened, terminal.progress("exporting") as progress:
+        count = opened.export_to(
+            output,
+            partition,
+            where=where,
+            fields=fields or None,
+            cleared=cleared,
+            format=format,
+            replace=force,
+            progress=progress,
+        )
+    terminal.say(f"exported {terminal.counted(count, 'sample')} to {output}")

@@ -1,1 +1,0 @@
-"""The formats that `export` writes and `import` reads."""

@@ -1,0 +1,44 @@
+"""Starting a program whose `import transfer_queue` gets tqlite."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+
+from tqlite import alias
+from tqlite.engine.engine import Handle, Options
+from tqlite.store import StorePath
+from tqlite.transferqueue import current, settings
+from tqlite.values import pickles
+
+log = logging.getLogger("tqlite")
+
+
+@contextlib.contextmanager
+def program_environment(
+    path: StorePath, *, resume: bool = False, allow_pickle: bool = False
+) -> Iterator[dict[str, str]]:
+    """The environment in which a program for TransferQueue uses this store, as under `tqlite run`.
+
+    With `resume` it inherits the last program's sampler and polling mode.
+
+    >>> with tqlite.program_environment("runs/today") as env:
+    ...     subprocess.run(["python", "train.py"], env=env)
+    """
+    with contextlib.closing(Handle(path, Options(), create=True)) as handle:
+        settings.start_or_join(handle, {}, reset=not resume)
+        handle.engine.locks.leave_job()  # The program's own `init` is the one that counts.
+    options = Options(allow_pickle=allow_pickle, sign_pickles=True)
+    environment = os.environ | alias.environment() | current.environment(handle.path, options)
+    with contextlib.ExitStack() as stack:
+        key = os.path.abspath(pickles.key_path())
+        try:
+            pickles.make_key(key)
+        except OSError as error:  # The user can keep no key, so this run gets one of its own.
+            log.warning(
+                "tqlite: %s; after this run, its pickled values will need allow_pickle=True", error
+            )
+            key = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "key")
+            pickles.make_key(key)
+        yield environment | {pickles.KEY_VARIABLE: key}

@@ -1,0 +1,372 @@
+"""Reading the catalog. Each function takes the connection, inside a transaction.
+
+Samples come as a `Batch`, by key, by number or page by page. SQLite joins each column of many rows
+into one value. Fetching row by row would make several objects a row, and release the GIL for each,
+which a busy thread then keeps for milliseconds.
+"""
+
+import functools
+import json
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tqlite.catalog.connection import Database
+from tqlite.catalog.statements import for_many
+from tqlite.catalog.tables import KEPT, LIVE
+from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
+from tqlite.values.batch import ID_MASK, TAG_SEPARATOR, Batch, Partition
+from tqlite.values.names import FieldPath
+from tqlite.values.schema import Schema, parse_schema
+
+PAGE = 4096
+LARGE_PAGE = 1 << 14
+
+# Older releases cut a joined value at its first zero byte, so there it goes as hex digits.
+JOINS_BYTES = sqlite3.sqlite_version_info >= (3, 40)
+
+Read = Callable[..., Any]  # `read(query, *args)` returns `query(db, *args)`.
+
+_known_schemas: dict[int, Schema] = {}
+
+
+class State(NamedTuple):
+    version: int  # Counts commits.
+    next_sample: int
+    next_segment: int
+    unsynced_since: int | None  # The first commit that a power cut could damage.
+    compression: str  # JSON.
+    keep_cleared: int
+    store: str
+
+
+class Usage(NamedTuple):
+    """The samples of one schema in one partition."""
+
+    part: int
+    kept: int
+    samples: int
+    stored: int
+    raw: int
+    schema: Schema
+
+
+class SegmentUsage(NamedTuple):
+    id: int
+    size: int
+    synced: int
+    live: int
+    first: int  # No sample id outside first..last has a value here.
+    last: int
+    died: float | None
+
+
+class Parts(NamedTuple):
+    """What to read of each sample."""
+
+    numbers: bool = True
+    keys: bool = True
+    tags: bool = True
+    extents: bool = True
+
+
+EVERYTHING = Parts()
+EXTENTS = Parts(numbers=False, keys=False, tags=False)
+
+
+class Scope(NamedTuple):
+    """Which of a partition's samples to walk."""
+
+    tables: tuple[str, ...] = (LIVE,)
+    ids: tuple[int, int] = (0, ID_MASK)
+    commits: tuple[int, int] | None = None  # Only those that these commits wrote last.
+    schemas: Sequence[Schema] | None = None
+
+
+def tables_for(*, kept: bool) -> tuple[str, ...]:
+    return (LIVE, KEPT) if kept else (LIVE,)
+
+
+def within(db: Database) -> Read:
+    """For a walk that stays inside one transaction."""
+    return lambda query, *args: query(db, *args)
+
+
+# Samples.
+
+
+@functools.cache
+def _select(parts: Parts, joins_bytes: bool) -> str:
+    joined = "CAST(group_concat({}, '') AS BLOB)" if joins_bytes else "group_concat(hex({}), '')"
+    columns = [
+        (parts.numbers, "group_concat(row)"),
+        (parts.keys, joined.format("key || x'ff'")),  # UTF-8 never holds that byte.
+        (parts.tags, f"group_concat(tag, '{TAG_SEPARATOR}')"),
+        (parts.extents, "group_concat(layout)"),
+        (parts.extents, joined.format("extents")),
+    ]
+    return "SELECT count(*), " + ", ".join(sql if wanted else "NULL" for wanted, sql in columns)
+
+
+def _bytes(joined: Any) -> bytes:
+    return bytes.fromhex(joined) if isinstance(joined, str) else joined or b""
+
+
+def _batch(db: Database, partition: Partition, table: str, parts: Parts, rows: list[Any]) -> Batch:
+    """From the rows of `_select`, each of which joins some samples."""
+    rows = [row for row in rows if row[0]]
+    if not rows:
+        return Batch(partition)
+    counts, numbers, keys, tags, schema_ids, extents = zip(*rows, strict=True)
+    size = sum(counts)
+    try:
+        batch = Batch(
+            partition,
+            size,
+            json.loads(f"[{','.join(numbers)}]") if parts.numbers else (),
+            _keys(b"".join(map(_bytes, keys)), size) if parts.keys else (),
+            TAG_SEPARATOR.join(tags) if parts.tags else (),
+            _schemas(db, partition, ",".join(schema_ids), size) if parts.extents else (),
+            b"".join(map(_bytes, extents)) if parts.extents else (),
+        )
+    except (TypeError, ValueError):
+        raise DamagedError("the catalog is damaged: a sample's row cannot be read") from None
+    if table == KEPT:
+        batch.kept = frozenset(batch.numbers)
+    return batch
+
+
+def _keys(joined: bytes, count: int) -> list[str]:
+    keys = joined.decode("utf-8", "surrogateescape").split("\udcff")[:-1]
+    if len(keys) != count:
+        raise ValueError
+    return keys
+
+
+def _schemas(db: Database, partition: Partition, joined: str, count: int) -> list[Schema]:
+    first = joined[:21].partition(",")[0]
+    alike = f"{first}," * count == f"{joined},"
+    ids = [int(first)] if alike else list(map(int, joined.split(",")))
+    schemas = list(map(_known_schemas.get, ids))
+    if None in schemas:
+        stored = {used.schema.id: used.schema for used in usage(db, partition.id)}
+        if len(_known_schemas) > 1 << 16:
+            _known_schemas.clear()
+        _known_schemas.update(stored)
+        schemas = list(map(stored.get, ids))
+    if None in schemas or not (alike or len(ids) == count):
+        raise DamagedError("the catalog is damaged: a sample's schema is missing")
+    return schemas * count if alike else schemas  # type: ignore[return-value]
+
+
+def by_keys(
+    db: Database,
+    partition: Partition,
+    keys: Sequence[str],
+    table: str = LIVE,
+    parts: Parts = EVERYTHING,
+) -> Batch:
+    """The samples that exist, in the order asked."""
+    # A CROSS JOIN keeps the order of the values. `?1` is named first so that they count from 2.
+    sql = (
+        f"{_select(parts, JOINS_BYTES)} FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v "
+        f"CROSS JOIN {table} ON part = p.id AND key = v.column1"
+    )
+    return _batch(db, partition, table, parts, for_many(db, sql, (partition.id,), keys))
+
+
+def all_by_keys(db: Database, name: str, keys: Sequence[str], parts: Parts = EVERYTHING) -> Batch:
+    """As `by_keys`, in the partition of that name, and an error if any key is missing."""
+    named = partition(db, name)
+    if not named.id:
+        raise KeyNotFoundError(
+            f"keys {listed(keys)} were not found: there is no partition {brief(name)}"
+        )
+    batch = by_keys(db, named, keys, LIVE, parts)
+    if len(batch) < len(keys):
+        raise by_keys(db, named, keys).lacks(keys)
+    batch.keys = keys
+    return batch
+
+
+def by_numbers(
+    db: Database, partition: Partition, numbers: Sequence[int], table: str = LIVE
+) -> Batch:
+    """The samples that exist, in the order asked."""
+    sql = (
+        f"{_select(EVERYTHING, JOINS_BYTES)} FROM (VALUES ...) CROSS JOIN {table} ON row = column1"
+    )
+    return _batch(db, partition, table, EVERYTHING, for_many(db, sql, (), numbers))
+
+
+def by_ids(db: Database, partition: Partition, ids: Sequence[int]) -> Batch:
+    first = partition.first_row
+    return by_numbers(db, partition, [first | id for id in ids if 0 <= id <= ID_MASK])
+
+
+def merged(batches: Sequence[Batch]) -> Batch:
+    """Live and kept samples together, in first-put order."""
+    filled = [batch for batch in batches if batch]
+    if len(filled) < 2:
+        return (filled or batches)[0]
+    whole = Batch.concatenated(filled)
+    return whole.take(sorted(range(len(whole)), key=whole.numbers.__getitem__))
+
+
+def among(schemas: Sequence[Schema] | None) -> str:
+    if schemas is None:
+        return ""
+    return f"AND layout IN ({','.join(f'{schema.id:d}' for schema in schemas)})"
+
+
+def pages(
+    read: Read,
+    partition: Partition,
+    scope: Scope = Scope(),  # noqa: B008 (a tuple)
+    parts: Parts = EVERYTHING,
+    size: int = PAGE,
+) -> Iterator[Batch]:
+    """The one walk through a partition: in first-put order, with a call of `read` for each page."""
+    first, last = (partition.first_row | id for id in scope.ids)
+    while first <= last:
+        batch, end = read(_page, partition, scope, parts, (first, last), size)
+        if batch:
+            yield batch
+        first = end + 1
+
+
+def _page(
+    db: Database, partition: Partition, scope: Scope, parts: Parts, span: tuple[int, int], size: int
+) -> tuple[Batch, int]:
+    """At most `size` samples of each table from that span of rows, and the last row looked at."""
+    first, end = span
+    condition = f"WHERE row BETWEEN ? AND ? {among(scope.schemas)}"
+    if scope.commits:
+        condition += " AND version BETWEEN {:d} AND {:d}".format(*scope.commits)
+    for table in scope.tables:
+        sql = f"SELECT row FROM {table} {condition} ORDER BY row LIMIT 1 OFFSET ?"
+        [(end,)] = db.execute(sql, (first, end, size - 1)).fetchall() or [(end,)]
+    parts = parts._replace(numbers=parts.numbers or scope.tables != (LIVE,))
+    batches = []
+    try:
+        for table in scope.tables:
+            sql = f"{_select(parts, JOINS_BYTES)} FROM {table} {condition}"
+            rows = db.execute(sql, (first, end)).fetchall()
+            batches.append(_batch(db, partition, table, parts, rows))
+    except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
+        if size == 1:
+            raise
+        return _page(db, partition, scope, parts, span, size // 2)
+    return merged(batches), end
+
+
+def all_pages(read: Read, scope: Scope = Scope()) -> Iterator[tuple[str, Batch]]:  # noqa: B008
+    """The live and the kept samples of every partition, with the table that each page is of."""
+    for each in read(partitions):
+        for table in (LIVE, KEPT):
+            for batch in pages(read, each, scope._replace(tables=(table,))):
+                yield table, batch
+
+
+def oldest_kept(db: Database, partition: Partition | None, limit: int) -> list[int]:
+    """The row numbers of the kept samples that were first put earliest."""
+    span = (0, (1 << 63) - 1) if partition is None else partition.rows
+    sql = f"SELECT row FROM {KEPT} WHERE row BETWEEN ? AND ? ORDER BY row & {ID_MASK} LIMIT ?"
+    return [row for (row,) in db.execute(sql, (*span, limit)).fetchall()]
+
+
+# Everything else.
+
+
+def state(db: Database) -> State:
+    rows = db.execute("SELECT * FROM state").fetchall()
+    if len(rows) != 1:
+        raise DamagedError("the catalog is damaged: its state is missing")
+    return State(*rows[0])
+
+
+def version(db: Database) -> int:
+    return state(db).version
+
+
+def partition(db: Database, name: str) -> Partition:
+    rows = db.execute("SELECT * FROM partitions WHERE name = ?", (name,)).fetchall()
+    return Partition(*rows[0]) if rows else Partition(0, name)
+
+
+def partitions(db: Database) -> list[Partition]:
+    rows = db.execute("SELECT * FROM partitions ORDER BY id").fetchall()
+    return [Partition(*row) for row in rows]
+
+
+def chosen_partitions(db: Database, name: str | None, *, kept: bool) -> list[Partition]:
+    """The one of that name, which must exist, or all. `kept` adds those of only kept samples."""
+    there = [each for each in partitions(db) if each.listed or kept]
+    chosen = [each for each in there if name in (None, each.name)]
+    if name is not None and not chosen:
+        names = [each.name for each in there]
+        raise KeyNotFoundError(f"partition {brief(name)} was not found; there are: {listed(names)}")
+    return chosen
+
+
+def usage(db: Database, part: int | None = None) -> list[Usage]:
+    sql = "SELECT part, cleared, samples, stored, raw, spec FROM layouts"
+    cursor = db.execute(sql) if part is None else db.execute(f"{sql} WHERE part = ?", (part,))
+    return [Usage(*row[:-1], parse_schema(row[-1])) for row in cursor.fetchall()]  # type: ignore[call-arg]
+
+
+def live_usage(db: Database, partition: Partition, paths: Sequence[FieldPath] = ()) -> list[Usage]:
+    """Of the live samples that have all these fields."""
+    live = [used for used in usage(db, partition.id) if used.samples and not used.kept]
+    return [used for used in live if used.schema.has(paths)]
+
+
+def segments(db: Database, condition: str = "1") -> list[SegmentUsage]:
+    rows = db.execute(f"SELECT * FROM segments WHERE {condition} ORDER BY id").fetchall()
+    return [SegmentUsage(*row) for row in rows]
+
+
+def dead_segments(db: Database) -> list[SegmentUsage]:
+    return segments(db, "live = 0")
+
+
+def segment_totals(db: Database) -> tuple[int, int, int]:
+    """How many segments there are, their bytes, and the live ones among those."""
+    sql = "SELECT count(*), total(size), total(live) FROM segments"
+    [(count, size, live)] = db.execute(sql).fetchall()
+    return count, int(size), int(live)
+
+
+def notes(db: Database, kind: str) -> dict[str, Any]:
+    """Small JSON records by name: views, buffers, settings."""
+    rows = db.execute("SELECT name, body FROM notes WHERE kind = ?", (kind,)).fetchall()
+    return {name: parse_json(body) for name, body in rows}
+
+
+def note(db: Database, kind: str, name: str) -> Any:
+    sql = "SELECT body FROM notes WHERE kind = ? AND name = ?"
+    rows = db.execute(sql, (kind, name)).fetchall()
+    return parse_json(rows[0][0]) if rows else None
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        raise DamagedError("the catalog is damaged: a record is not JSON") from None
+
+
+def _pragma(db: Database, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchall()[0][0])
+
+
+def size(db: Database) -> int:
+    return _pragma(db, "page_count") * _pragma(db, "page_size")
+
+
+def free_pages(db: Database) -> int:
+    return _pragma(db, "freelist_count")
+
+
+def integrity(db: Database) -> list[str]:
+    return [text for (text,) in db.execute("PRAGMA integrity_check").fetchall() if text != "ok"]

@@ -1,0 +1,109 @@
+"""Removing samples, live or kept. All of it works on a full disk, in smaller commits."""
+
+import errno
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tqlite.catalog import reads
+from tqlite.catalog.changes import Changes
+from tqlite.catalog.connection import Database
+from tqlite.catalog.tables import KEPT
+from tqlite.engine.engine import Handle
+from tqlite.errors import DiskError
+from tqlite.values.batch import ID_BITS, Batch, Partition
+from tqlite.values.where import Test
+
+Find = Callable[[Database, Partition, Any], Batch]  # `reads.by_keys` or `reads.by_ids`.
+
+
+def _write_in_parts(handle: Handle, change: Callable[[Any, Changes], int], items: Any) -> int:
+    """Commit a change to all the items at once, or to halves of them if the disk is too full."""
+    try:
+        return handle.write(functools.partial(change, items), freeing=True)
+    except DiskError as error:
+        if error.errno != errno.ENOSPC or len(items) < 2:
+            raise
+    half = len(items) // 2
+    return sum(_write_in_parts(handle, change, part) for part in (items[:half], items[half:]))
+
+
+def clear(
+    handle: Handle, name: str, find: Find, wanted: Sequence[Any], unchanged_since: int | None = None
+) -> int:
+    """Clear the samples that `find` gives for distinct keys or ids, and count them.
+
+    Those that a commit after `unchanged_since` has written stay.
+    """
+
+    def change(some: Sequence[Any], changes: Changes) -> int:
+        partition, count = reads.partition(changes.db, name), 0
+        for at in range(0, len(some), reads.PAGE):
+            batch = find(changes.db, partition, some[at : at + reads.PAGE])
+            if unchanged_since is not None:
+                changed = changes.written_after(unchanged_since, batch.numbers)
+                batch = batch.where(number not in changed for number in batch.numbers)
+            changes.clear(batch)
+            count += len(batch)
+        return count
+
+    return _write_in_parts(handle, change, wanted)
+
+
+def clear_partition(handle: Handle, name: str) -> None:
+    def change(changes: Changes) -> None:
+        partition = reads.partition(changes.db, name)
+        for batch in reads.pages(reads.within(changes.db), partition):
+            changes.clear(batch)
+        changes.unlist(partition)
+
+    try:
+        return handle.write(change, freeing=True)
+    except DiskError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+    for batch in reads.pages(handle.read, handle.read(reads.partition, name)):
+        clear(handle, name, reads.by_ids, batch.ids)
+    handle.write(change, freeing=True)
+
+
+def _kept_by_numbers(db: Database, numbers: Sequence[int]) -> Iterator[Batch]:
+    for part, run in itertools.groupby(numbers, lambda number: number >> ID_BITS):
+        yield reads.by_numbers(db, Partition(part, ""), list(run), KEPT)
+
+
+def _drop_kept(numbers: Sequence[int], changes: Changes) -> int:
+    for batch in _kept_by_numbers(changes.db, numbers):
+        changes.delete(KEPT, batch)
+        changes.drop_if_unused(batch.partition)
+    return len(numbers)
+
+
+def drop_kept(handle: Handle, partitions: Sequence[Partition], where: Test | None) -> None:
+    """Forget the kept samples that match."""
+    for partition in partitions:
+        for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,))):
+            if matching := batch.where(map(where, batch.tags)) if where else batch:
+                _write_in_parts(handle, _drop_kept, matching.numbers)
+
+
+def trim_kept(handle: Handle, partition: Partition | None, max_bytes: int) -> None:
+    """Forget the oldest kept samples until their values take at most `max_bytes`."""
+
+    def oldest(db: Database) -> list[int]:
+        usage = reads.usage(db, partition.id if partition else None)
+        excess = sum(used.stored for used in usage if used.kept) - max_bytes
+        if excess <= 0 and max_bytes:
+            return []
+        numbers = reads.oldest_kept(db, partition, 16 * reads.PAGE)
+        if not max_bytes:
+            return numbers
+        batches = _kept_by_numbers(db, numbers)
+        sizes = [batch.sum_by_sample(lambda column: column.extents.sizes) for batch in batches]
+        return numbers[: int(np.concatenate(sizes).cumsum().searchsorted(excess)) + 1]
+
+    while numbers := handle.read(oldest):
+        _write_in_parts(handle, _drop_kept, numbers)

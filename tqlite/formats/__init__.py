@@ -1,0 +1,1 @@
+"""The files that samples are exported to and imported from."""

@@ -1,0 +1,89 @@
+"""Putting a stream of samples into a store, all or nothing."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tqlite.catalog import reads
+from tqlite.catalog.changes import Terms
+from tqlite.engine.engine import Handle
+from tqlite.engine.put import ABSENT, Block, Put, value_blocks
+from tqlite.errors import AlreadyExistsError, InvalidInputError, brief
+from tqlite.formats.records import Placed
+from tqlite.values.objects import Encoder, Pickled, RawImage, RawTensor
+from tqlite.values.sample import Sample
+
+NO_REPLACING = "to put over it, pass replace=True (--force in a shell)"
+NUMBERED = (
+    "with no key column, rows are keyed by their number; name one with key= (--key in a shell), "
+    "or use another partition"
+)
+
+_ROWS_A_PUT, _BYTES_A_PUT = 4096, 8 << 20
+
+
+def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> int:
+    """Put each sample over any with its key. Given a `refusal`, raise with that advice instead."""
+
+    def put(batch: list[Sample]) -> Put:
+        name, kept, keys = batch[0].partition, batch[0].cleared, [sample.key for sample in batch]
+        if refusal and not kept:
+            if taken := handle.read(reads.by_keys, handle.read(reads.partition, name), keys):
+                raise AlreadyExistsError(
+                    f"partition {brief(name)} of {handle.path} has key {brief(taken.keys[0])} "
+                    f"already; {refusal}"
+                )
+        terms = Terms(replacing_refused=refusal, kept=kept)  # For a key that is put meanwhile.
+        return Put(name, keys, [sample._tag for sample in batch], _blocks(batch), terms)
+
+    return handle.put_stream(map(put, _batches(samples)))
+
+
+def _blocks(batch: list[Sample]) -> Iterator[Block]:
+    for path in sorted({path for sample in batch for path in sample._values}):
+        values = [sample._values.get(path, ABSENT) for sample in batch]
+        yield from value_blocks(path, values, Encoder())
+
+
+def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    batch: dict[str, Sample] = {}
+    size, kind = 0, None
+    for sample in samples:
+        full = len(batch) >= _ROWS_A_PUT or size >= _BYTES_A_PUT
+        if batch and (full or sample.key in batch or kind != (sample.partition, sample.cleared)):
+            yield list(batch.values())
+            batch, size = {}, 0
+        batch[sample.key], kind = sample, (sample.partition, sample.cleared)
+        size += _size(sample._values)
+    if batch:
+        yield list(batch.values())
+
+
+def _size(value: Any) -> int:
+    """Roughly the memory that a value takes."""
+    if isinstance(value, dict | list | tuple | set):
+        items = value.values() if isinstance(value, dict) else value
+        return 64 * len(value) + sum(map(_size, items))
+    if isinstance(value, RawTensor | RawImage | Pickled):
+        return len(value.data)
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
+
+
+def without_repeats(source: str, placed: Placed) -> Iterator[Sample]:
+    """Refuse a key that comes twice, as the second would silently replace the first.
+
+    The keys seen so far are in a temporary database, so that memory stays bounded.
+    """
+    with contextlib.closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE seen (part, key, place, PRIMARY KEY (part, key)) WITHOUT ROWID")
+        remember = "INSERT OR IGNORE INTO seen VALUES (?,?,?)"
+        for place, sample in placed:
+            row = (sample.partition, sample.key, place)
+            if not (sample.cleared or seen.execute(remember, row).rowcount):
+                sql = "SELECT place FROM seen WHERE part = ? AND key = ?"
+                [(first,)] = seen.execute(sql, row[:2])
+                raise InvalidInputError(
+                    f"{source}, {place}: key {brief(sample.key)} is a duplicate of {first}"
+                )
+            yield sample

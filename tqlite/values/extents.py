@@ -1,0 +1,193 @@
+"""Extents: where each value lies in a segment. No other module knows how they are packed.
+
+An extent is a row of int64. Its first word holds the segment above the CRC-32 of the raw value.
+The offset, the stored size and the shape follow.
+"""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqlite.errors import DamagedError
+
+Ints = NDArray[np.int64]
+Data = NDArray[np.uint8]
+Bytes = Any  # bytes, a bytearray, a memoryview of bytes or a flat uint8 array.
+Words = list[Iterable[int]]  # For each number that `Packing.pack` takes, its value in some rows.
+
+_HEAD, _OFFSET, _SIZE, _SHAPE = 0, 1, 2, 3
+_CHECKSUM_BITS = 32
+_CHECKSUM_MASK = (1 << _CHECKSUM_BITS) - 1
+_MISFIT = "the catalog is damaged: a row does not fit its schema"
+
+
+class Extents:
+    """Those of one field, dtype and number of dimensions, in some samples."""
+
+    __slots__ = ("_words",)
+
+    def __init__(self, words: Ints) -> None:
+        self._words = words
+
+    @classmethod
+    def concatenated(cls, parts: Iterable["Extents"]) -> "Extents":
+        return cls(np.concatenate([part._words for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self._words)
+
+    def __getitem__(self, rows: Any) -> "Extents":
+        return Extents(self._words[rows])
+
+    def take(self, positions: Ints) -> "Extents":
+        """Faster than indexing, for extents that have an array of their own."""
+        return Extents(self._words.take(positions, 0))
+
+    def copy(self) -> "Extents":
+        return Extents(self._words.copy())
+
+    @property
+    def segments(self) -> Ints:
+        return self._words[:, _HEAD] >> _CHECKSUM_BITS
+
+    @property
+    def checksums(self) -> Ints:
+        return self._words[:, _HEAD] & _CHECKSUM_MASK
+
+    @property
+    def offsets(self) -> Ints:
+        return self._words[:, _OFFSET]
+
+    @property
+    def sizes(self) -> Ints:
+        """As stored. A value is compressed exactly when this is less than its raw size."""
+        return self._words[:, _SIZE]
+
+    @property
+    def shapes(self) -> Ints:
+        return self._words[:, _SHAPE:]
+
+    def raw_sizes(self, itemsize: int) -> Ints:
+        if self._words.shape[1] == _SHAPE:
+            return np.full(len(self._words), itemsize)
+        sizes = self._words[:, _SHAPE] * itemsize
+        for dimension in range(_SHAPE + 1, self._words.shape[1]):
+            sizes *= self._words[:, dimension]
+        return sizes
+
+    def each(self, itemsize: int) -> list[tuple[int, int, int, int]]:
+        """Segment, offset, stored size and raw size, for a loop over a few."""
+        return [
+            (head >> _CHECKSUM_BITS, offset, size, math.prod(shape) * itemsize)
+            for head, offset, size, *shape in self._words.tolist()
+        ]
+
+    def stored_in(self, segments: Ints) -> NDArray[np.bool_]:
+        """An empty value is in no segment."""
+        return np.isin(self.segments, segments) & (self.sizes > 0)
+
+    def relocate(self, rows: Ints, segment: int, offset: int, sizes: Ints) -> None:
+        """Point these rows at copies that lie back to back. A checksum moves with its value."""
+        self._words[rows, _HEAD] = self[rows].checksums | (segment << _CHECKSUM_BITS)
+        self._words[rows, _OFFSET] = offset + sizes.cumsum() - sizes
+        self._words[rows, _SIZE] = sizes
+
+    def renumber(self, numbers: Mapping[int, int]) -> None:
+        """Only an empty value can name a segment that has no new number."""
+        old, positions = np.unique(self.segments, return_inverse=True)
+        new = np.array([numbers.get(number, 0) for number in old.tolist()], np.int64)
+        self._words[:, _HEAD] = self.checksums | (new[positions] << _CHECKSUM_BITS)
+
+
+def words_of(
+    checksums: list[int], segment: int, offset: int, sizes: Sequence[int], dims: Sequence[Any]
+) -> Words:
+    """For values that were written back to back. `dims` has each dimension's length in each."""
+    offsets = list(itertools.accumulate(sizes, initial=offset))[:-1]
+    return [checksums, itertools.repeat(segment, len(sizes)), offsets, sizes, *dims]
+
+
+class Packing:
+    """How the extents of a sample's fields lie in one row of bytes, or of a matrix of int64."""
+
+    def __init__(self, ndims: Sequence[int]) -> None:
+        bounds = list(itertools.accumulate((_SHAPE + ndim for ndim in ndims), initial=0))
+        self._places = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        self._without_shapes = np.add.outer(bounds[:-1], range(_SHAPE)).ravel().astype(np.int64)
+        self._width = bounds[-1]
+        self.row_size = 8 * self._width
+        self.pack = struct.Struct("<" + "".join(f"II{2 + ndim}q" for ndim in ndims)).pack
+
+    def unpack(self, packed: bytes, count: int) -> Ints:
+        if len(packed) != self.row_size * count:
+            raise DamagedError(_MISFIT)
+        return np.ndarray((count, self._width), "<i8", packed)
+
+    def repack(self, matrix: Ints) -> list[bytes]:
+        return split_bytes(matrix.tobytes(), [self.row_size] * len(matrix))
+
+    def of_field(self, matrix: Ints, field: int) -> Extents:
+        """A view, so changing it changes the matrix."""
+        return Extents(matrix[:, self._places[field]])
+
+    def of_all_fields(self, matrix: Ints) -> Extents:
+        """Sample by sample, and without their shapes."""
+        return Extents(matrix.take(self._without_shapes, 1).reshape(-1, _SHAPE))
+
+    def raw_bytes(self, matrix: Ints, itemsizes: Sequence[int]) -> int:
+        """The size of all the values, before any compression."""
+        fields = zip(self._places, itemsizes, strict=True)
+        if len(matrix) > 1:
+            return sum(int(Extents(matrix[:, at]).raw_sizes(size).sum()) for at, size in fields)
+        [words] = matrix.tolist()
+        return sum(math.prod(words[at][_SHAPE:]) * size for at, size in fields)
+
+    def span(self, field: int) -> tuple[int, int]:
+        """The bytes of a row that are one field's."""
+        place = self._places[field]
+        return 8 * place.start, 8 * place.stop
+
+
+def unpack_mixed(
+    packed: bytes, packings: Sequence[Packing], kinds: Ints
+) -> list[tuple[Ints, Ints]]:
+    """For each packing, the rows that are of its kind, and their matrix."""
+    widths = np.array([packing._width for packing in packings])[kinds]
+    ends = widths.cumsum()
+    if 8 * ends[-1] != len(packed):
+        raise DamagedError(_MISFIT)
+    words = np.frombuffer(packed, "<i8")
+    starts = ends - widths
+    by_kind = np.split(kinds.argsort(kind="stable"), np.bincount(kinds).cumsum()[:-1])
+    return [
+        (rows, words[starts[rows, None] + np.arange(packing._width)])
+        for packing, rows in zip(packings, by_kind, strict=True)
+    ]
+
+
+def split_bytes(data: Any, sizes: Sequence[int]) -> list[Any]:
+    """The parts that lie back to back in `data`. Those of a memoryview are views."""
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [data[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def slices(sizes: Ints, limit: int = 16 << 20) -> Iterator[slice]:
+    """Cut a run of values into parts of at most `limit` bytes, or of one larger value."""
+    ends = sizes.cumsum()
+    start = 0
+    while start < len(sizes):
+        last_byte = ends[start] - sizes[start] + limit
+        stop = max(start + 1, int(ends.searchsorted(last_byte, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
+def uniform(values: NDArray[Any]) -> bool:
+    """Whether all rows are equal. Comparing bytes is several times faster than a reduction."""
+    packed = values.tobytes()
+    return packed == packed[: len(packed) // len(values)] * len(values)
