@@ -1,4 +1,4 @@
-"""Compression, checksums, compaction, checkpoints and shared disks, beside their plain"""
+"""Compression, checksums, compaction, checkpoints and shared disks, against plain use."""
 
 import functools
 import itertools

@@ -1,5 +1,4 @@
-"""Two processes fill one preallocated buffer with a simulation. Then a model learns gravity
-from"""
+"""Two processes fill one preallocated buffer with a simulation. A model learns gravity from it."""
 
 import multiprocessing
 import tempfile

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -15,7 +16,7 @@ from support import FORK, Child, column, in_child, rows
 
 import tqlite
 from tqlite.catalog import reads
-from tqlite.disk import files
+from tqlite.disk import files, forks
 
 
 def churn(store, name):
@@ -204,14 +205,15 @@ def test_interrupts_leave_the_store_usable(store):
 
 def test_an_unclosed_store_lets_go_of_its_descriptors(path):
     tqlite.open(path).kv_put("a", "p", {"x": 1})
-    before = len(os.listdir("/proc/self/fd")), threading.active_count()
+    descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
     for _ in range(20):
         tqlite.open(path).kv_put("a", "p", {"x": 1})
-    assert (len(os.listdir("/proc/self/fd")), threading.active_count()) <= before
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert threading.active_count() <= threads
 
 
 def test_puts_in_one_commit_may_build_on_each_other(store):
-    """Each makes a layout that no catalog or cache has seen, and the next replaces it."""
+    """Each makes a schema that no catalog or cache has seen, and the next replaces it."""
     names = [uuid.uuid4().hex for _ in range(4)]
 
     async def main():
@@ -222,3 +224,16 @@ def test_puts_in_one_commit_may_build_on_each_other(store):
         sorted(names[:n]) for n in (1, 2, 3, 4)
     ]
     assert len(store._handle.read(reads.usage)) == 1
+
+
+def test_a_fork_survives_a_store_that_was_deleted_while_open(store, tmp_path):
+    store.kv_put("a", "p", {"x": 1})
+    deleted = tqlite.open(tmp_path / "deleted")
+    shutil.rmtree(deleted.path)
+    assert Child(lambda: store.kv_put("b", "p", {"x": 2}).keys).result(20) == ["b"]
+
+
+def test_a_step_of_a_fork_that_fails_stops_no_other(store, monkeypatch):
+    store.kv_put("a", "p", {"x": 1})
+    monkeypatch.setitem(forks.in_child, forks.Stage.MEMORY, lambda: 1 / 0)
+    assert Child(lambda: list(store.kv_list()["p"])).result(20) == ["a"]

@@ -127,23 +127,31 @@ def test_verify_finds_totals_that_do_not_match(closed, path):
 
 def test_flipped_bytes_in_segments_give_an_error_or_the_right_value(closed, path, full):
     def fuzz():
-        rng = random.Random(0)
+        rng, noticed_in_objects = random.Random(0), 0
+        keys, objects = [key for _, key in closed], [fields["o"] for _, fields in closed.values()]
         with (
             tqlite.open(path, readonly=True, verify=True) as checking,
             tqlite.open(path, readonly=True) as trusting,
         ):
+            assert checking.info()["dead_bytes"] == 0  # So every byte is one of a value.
             for _ in range(3000 if full else 150):
                 file = rng.choice(segments(path))
                 place = (file, rng.randrange(file.stat().st_size), rng.randrange(1, 256))
                 flip(*place)
-                with contextlib.suppress(tqlite.DamagedError):
+                [damaged] = checking.verify() or [None]
+                if damaged is None:  # A compressed frame has bits that do not matter.
                     assert same(contents(checking), closed)
-                with contextlib.suppress(tqlite.DamagedError):
-                    assert same(
-                        column(trusting, [key for _, key in closed], "p", "o"),
-                        [fields["o"] for _, fields in closed.values()],
-                    )
+                else:
+                    with pytest.raises(tqlite.DamagedError, match=damaged.key):
+                        contents(checking)
+                if damaged and damaged.field == "o":
+                    noticed_in_objects += 1
+                    with pytest.raises(tqlite.DamagedError):
+                        column(trusting, keys, "p", "o")
+                else:
+                    assert same(column(trusting, keys, "p", "o"), objects)
                 flip(*place)
+        assert noticed_in_objects
 
     with_little_memory(fuzz)
 

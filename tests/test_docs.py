@@ -1,5 +1,7 @@
 """The docs match the product."""
 
+import ast
+import inspect
 import re
 
 import click
@@ -30,17 +32,48 @@ def test_every_command_has_an_example_and_is_in_the_docs_with_its_options(name):
         assert isinstance(option, click.Argument) or max(option.opts, key=len) in TEXT["cli.md"]
 
 
+def public_members():
+    """Each public name, and each member that a public class of ours defines."""
+    for name in dir(tqlite):
+        yield name, getattr(tqlite, name)
+        for kind in getattr(getattr(tqlite, name), "__mro__", ()):
+            members = vars(kind).items() if kind.__module__.startswith("tqlite") else ()
+            for own, member in members:
+                is_code = inspect.isroutine(member) or isinstance(member, property)
+                if is_code and not own.startswith("_") and own not in vars(dict):
+                    yield f"{name}.{own}", getattr(getattr(tqlite, name), own)
+
+
 def test_every_public_name_is_in_the_docs():
-    everything = "".join(TEXT.values())
-    names = [
-        *dir(tqlite),
-        *(name for kind in (tqlite.Store, tqlite.Buffer, tqlite.Loader) for name in vars(kind)),
-    ]
-    assert [
-        name
-        for name in names
-        if not name.startswith("_") and name.removeprefix("async_") not in everything
-    ] == []
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(TEXT.values()), re.DOTALL)
+    words = set(re.findall(r"\w+", " ".join(code)))
+    short = {name: name.rpartition(".")[2].removeprefix("async_") for name, _ in public_members()}
+    assert [name for name, word in short.items() if word not in words] == []
+
+
+def test_help_has_whole_sentences_for_every_public_name():
+    for name, member in public_members():
+        text = (inspect.getdoc(member) or "").partition(">>>")[0].strip()
+        assert text.endswith("."), name
+        assert "docs/" not in text, name
+
+
+def test_no_docstring_ends_in_mid_sentence():
+    for folder in ("tqlite", "cli", "tests", "benchmarks", "examples"):
+        for file in (ROOT / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                    first = (ast.get_docstring(node) or ".").partition("\n\n")[0]
+                    assert first.endswith((".", ":", "?")), (file, first)
+
+
+def test_the_keywords_in_the_docs_are_those_of_the_store():
+    calls = re.findall(r"\| `(?:store\.)?(\w+)\(([^`]*)\)`", "".join(TEXT.values()))
+    calls = [(name, arguments) for name, arguments in calls if hasattr(tqlite.Store, name)]
+    assert len(calls) > 15
+    for name, arguments in calls:
+        documented = set(re.findall(r"(?:^|, )(\w+)", arguments))
+        assert documented <= set(inspect.signature(getattr(tqlite.Store, name)).parameters), name
 
 
 def test_links_lead_somewhere():

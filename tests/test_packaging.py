@@ -1,11 +1,14 @@
 """What users install works outside the checkout, and is layered as the docs say."""
 
 import ast
+import re
 import shutil
 import sys
 
 import pytest
 from support import ROOT, run
+
+import tqlite
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
@@ -63,11 +66,41 @@ def layer(module):
     )[1]
 
 
+def imported(node):
+    """The names of tqlite's that a statement imports."""
+    names = [name.name for name in node.names] if isinstance(node, ast.Import) else []
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        names = [f"{node.module}.{name.name}" for name in node.names]
+    return [name for name in names if name.startswith("tqlite.")]
+
+
 def test_imports_point_down():
     for file in (ROOT / "tqlite").rglob("*.py"):
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "tqlite":
-                assert all(
-                    layer(f"{node.module}.{name.name}") <= layer(module) for name in node.names
-                ), (module, node.module)
+            for name in imported(node):
+                assert layer(name) <= layer(module), (module, name)
+
+
+def test_the_command_line_uses_only_public_names():
+    public = {"tqlite", "tqlite.__version__", *(f"tqlite.{name}" for name in dir(tqlite))}
+    for file in (ROOT / "cli").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            assert set(imported(node)) <= public, file
+            if isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value)
+                assert owner != "tqlite" or f"tqlite.{node.attr}" in public, (file, node.attr)
+                is_private = re.fullmatch("_[a-z_]*[a-z]", node.attr) and node.attr != "_asdict"
+                assert owner == "self" or not is_private, (file, node.attr)
+
+
+def test_one_module_knows_each_of_these():
+    owners = {
+        r"register_at_fork": {"forks.py"},
+        r"ctypes\.CDLL|from_address": {"memory.py"},
+        r"fcntl\.lockf": {"locks.py"},
+        r"\._words\b": {"extents.py"},
+    }
+    texts = {file: file.read_text() for file in (ROOT / "tqlite").rglob("*.py")}
+    for pattern, expected in owners.items():
+        assert {file.name for file, text in texts.items() if re.search(pattern, text)} == expected

@@ -47,9 +47,8 @@ def interrupted(seed, acknowledged, **options):
             time.sleep(0.0005)
         time.sleep(rng.random() * 0.005)
         child.kill()
-        if not options.get(
-            "sync", True
-        ):  # The worst order: the catalog reaches the disk, and the values do not.
+        if not options.get("sync", True):
+            # The worst order: the catalog reaches the disk, and the values do not.
             files.sync_path(f"{path}/catalog-0.db-wal")
 
     return act
@@ -73,6 +72,19 @@ def test_that_test_fails_without_the_sync(tmp_path, monkeypatch):
             cut_and_check(tmp_path, seed)
 
 
+def is_but_for_clears(live, state, cleared):
+    """Whether all keys are as of that one moment. Samples that were cleared since may stay so."""
+    return live == {
+        key: sample for key, sample in state.items() if key in live or key not in cleared
+    }
+
+
+def test_half_a_put_would_be_noticed():
+    before, after = {"a": 1, "b": 1}, {"a": 2, "b": 2}
+    assert not any(is_but_for_clears({"a": 2, "b": 1}, state, {"b"}) for state in (before, after))
+    assert not is_but_for_clears({"a": 2}, after, set())
+
+
 def test_without_sync_recent_puts_may_go_but_no_byte_is_wrong(tmp_path, full):
     rolled_back = 0
     for seed in range(100 if full else 8):
@@ -83,10 +95,13 @@ def test_without_sync_recent_puts_may_go_but_no_byte_is_wrong(tmp_path, full):
             assert fingerprint(path) == before
             live, _ = workload.recovered(path)
         done = list(itertools.islice(workload.operations(seed), acknowledged.value))
+        begun = list(itertools.islice(workload.operations(seed), acknowledged.value + 1))
         flushed = max((step for step, kind, _, _ in done if kind == "flush"), default=0)
         possible = [state for state, _ in workload.states(seed, len(done) + 1)[flushed:]]
-        for key in workload.KEYS:
-            assert live.get(key) in [state.get(key) for state in possible], (seed, key)
+        cleared = {
+            key for step, kind, keys, _ in begun[flushed:] if kind == "clear" for key in keys
+        }
+        assert any(is_but_for_clears(live, state, cleared) for state in possible), seed
         rolled_back += live not in possible[-2:]
     assert rolled_back
 

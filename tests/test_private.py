@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import rows, same
+from support import in_child, rows, same
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.utils.data import DataLoader
 
@@ -89,3 +89,32 @@ def test_a_watched_iterator_reports_its_batches_ends_and_restarts():
     private.watch_iterator(iterator, *reporters)
     assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
     assert events == ["restart", "batch", "batch", "end"]
+
+
+def test_entries_and_jagged_values_are_those_of_the_public_methods():
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.zeros(3)], layout=torch.jagged)
+    assert private.jagged_values(nested).tolist() == nested.values().tolist()
+    batch = TensorDict({"a": torch.ones(2)}, [2])
+    assert dict(private.entries(batch)) == dict(batch.items())
+
+
+def test_held_tensors_behave_as_those_of_a_memory_mapped_tensordict(tmp_path):
+    public = TensorDict({"a": torch.ones(2), "n": {"b": torch.ones(2, 3)}}, [2]).memmap_(tmp_path)
+    fast = TensorDict(batch_size=[2], device="cpu")
+    private.hold_mapped(fast, {("a",): public["a"], ("n", "b"): public["n", "b"]})
+    for made, expected in ((fast, public), (fast["n"], public["n"])):
+        assert set(made.keys(True, True)) == set(expected.keys(True, True))
+        assert (made.is_memmap(), made.is_locked) == (expected.is_memmap(), expected.is_locked)
+    fast[1] = public[0] * 5
+    assert public["n", "b"].tolist() == [[1] * 3, [5] * 3]
+
+
+def test_the_group_store_is_the_one_that_the_group_was_given(tmp_path):
+    def meet():
+        given = torch.distributed.FileStore(str(tmp_path / "meeting"), 1)
+        torch.distributed.init_process_group("gloo", store=given, rank=0, world_size=1)
+        before = given.num_keys()
+        private.group_store().set("word", "hello")
+        return given.num_keys() - before, private.group_store().get("word")
+
+    assert in_child(meet) == (1, b"hello")

@@ -63,8 +63,8 @@ def perform(store, operation):
 
 
 def states(seed, count):
-    """After each of 0 to `count` operations: the store's and the checkpoint's {key: (tag,
-    steps by"""
+    """After each of 0 to `count` operations: the store's and the checkpoint's state, which
+    is {key: (tag, steps by field)}."""
     live, saved, found = {}, None, [({}, None)]
     for step, kind, keys, field in itertools.islice(operations(seed), count):
         live = copy.deepcopy(saved if kind == "load" else live)
@@ -98,7 +98,7 @@ def state_of(store):
 
 def recovered(path):
     """The states of a store and its checkpoint after a fault. Readers and writers must
-    agree on"""
+    agree on them."""
     with tqlite.open(path, readonly=True) as store:
         live = state_of(store)
         assert store.verify() == []

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tqlite.catalog import reads
-from tqlite.catalog.connection import Database
+from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
-from tqlite.catalog.statements import for_many
 from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.values import shapes, tags

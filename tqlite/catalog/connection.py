@@ -1,4 +1,4 @@
-"""A process's one connection to a catalog, and its transactions.
+"""A process's one connection to a catalog, its transactions and its statements.
 
 The `-wal` and `-shm` files stay in place when the last connection closes. With them SQLite can
 read a live or a crashed catalog without writing to anything.
@@ -6,13 +6,14 @@ read a live or a crashed catalog without writing to anything.
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tqlite.catalog import tables
@@ -28,6 +29,8 @@ SIDE_FILES = ("-wal", "-shm")
 # What a read-only connection is told while a writer rebuilds the log's index.
 _PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
 _PATIENCE = 10.0
+_MOST_VARIABLES = 900  # Old SQLite builds allow 999 in a statement.
+CACHE_SIZE = -65536  # 64 MiB.
 
 
 class CatalogFile(NamedTuple):
@@ -159,7 +162,7 @@ class Catalog:
         try:
             db.executescript(
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
-                "PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 8388608"
+                f"PRAGMA cache_size = {CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
             )
             tables.check(db, file.path)
             if file.mode == COPY:
@@ -197,3 +200,35 @@ def _private_copy(path: str) -> Database:
         with contextlib.closing(_connect(f"{scratch}/db", WRITE)) as copy:
             copy.backup(private)
     return private
+
+
+@functools.lru_cache(maxsize=1024)
+def _statement(sql: str, item: str, count: int) -> str:
+    return sql.replace("...", ",".join([item] * count))
+
+
+def for_many(
+    db: Database,
+    sql: str,
+    shared: Sequence[Any],
+    values: Sequence[Any],
+    item: str = "(?)",
+    width: int = 1,
+) -> list[Any]:
+    """Run `sql` for all `values`, and return its rows. `...` stands for `item` repeated.
+
+    Each item takes `width` values. `shared` fills the numbered variables, which must all come
+    before the first bare one. Counts are powers of two, so that few statements are ever prepared.
+    """
+    rows: list[Any] = []
+    start, most = 0, _MOST_VARIABLES // width
+    while left := (len(values) - start) // width:
+        count = 1 << (min(left, most).bit_length() - 1)
+        part = values[start : start + count * width]
+        try:
+            rows += db.execute(_statement(sql, item, count), (*shared, *part)).fetchall()
+            start += len(part)
+        except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
+            if not (most := count // 2):
+                raise
+    return rows

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import Database
+from tqlite.catalog.connection import CACHE_SIZE, Database
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.values.batch import Batch
 
@@ -15,7 +15,11 @@ from tqlite.values.batch import Batch
 def detached_copy(db: Database) -> Database:
     """The state that `db` sees, in a temporary database that vanishes when closed."""
     copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-    db.backup(copy)
+    db.execute("PRAGMA cache_size = -2048")  # Or the pages would pile up in this process.
+    try:
+        db.backup(copy)
+    finally:
+        db.execute(f"PRAGMA cache_size = {CACHE_SIZE}")
     return copy
 
 

@@ -11,8 +11,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tqlite.catalog.connection import Database
-from tqlite.catalog.statements import for_many
+from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
 from tqlite.values.batch import ID_MASK, TAG_SEPARATOR, Batch, Partition

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import Database
-from tqlite.catalog.statements import for_many
+from tqlite.catalog.connection import Database, for_many
 from tqlite.values.batch import ID_MASK, Partition
 from tqlite.values.schema import Schema
 

@@ -21,7 +21,8 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
-_WIDEST_WINDOW = 1 << 14
+_SHORT, _WIDEST_WINDOW = 512, 1 << 14
+_NOWHERE = np.zeros(0, np.int64)
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
 _FEW = 8  # Up to here, Python's loops beat NumPy's call overhead.
@@ -141,11 +142,15 @@ class Located:
         return self._copy(self._places.take(positions), sizes)
 
     def of_equal_size(self, size: int) -> "Windows":
-        pointers = [mapping.__array_interface__["data"][0] for mapping in self._mappings]
-        if len(pointers) == 1:
-            return Windows(self, self._places + (pointers[0] - _ORIGIN), size)
-        bases = np.array(pointers).take(self._places >> FILE_BITS) - _ORIGIN
-        return Windows(self, bases + (self._places & OFFSET_MASK), size)
+        bases = [mapping.__array_interface__["data"][0] - _ORIGIN for mapping in self._mappings]
+        if len(bases) == 1:
+            addresses = self._places + bases[0]
+        else:
+            addresses = np.take(bases, self._places >> FILE_BITS) + (self._places & OFFSET_MASK)
+        # Short rows never need their places again, which would double a dataset's memory for them.
+        return Windows(
+            Located(self._mappings, _NOWHERE) if 0 < size < _SHORT else self, addresses, size
+        )
 
 
 class Windows:
@@ -165,7 +170,7 @@ class Windows:
 
 
 def _suits_windows(size: int, count: int) -> bool:
-    return 0 < size <= _WIDEST_WINDOW and (size < 512 or size * count < _LARGE)
+    return 0 < size <= _WIDEST_WINDOW and (size < _SHORT or size * count < _LARGE)
 
 
 @functools.lru_cache(maxsize=256)
