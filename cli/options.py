@@ -1,5 +1,6 @@
-"""The arguments and options that commands share."""
+"""The arguments and options that commands share. Their names are the library's keywords."""
 
+import functools
 import importlib
 import re
 from types import ModuleType
@@ -12,6 +13,7 @@ def name(text: str) -> str:
     return text.encode().decode()
 
 
+output = functools.partial(click.option, "--output", "-o", type=click.Path(), metavar="FILE")
 store = click.argument("store", type=click.Path())
 partition = click.argument("partition", type=name)
 some_partition = click.argument("partition", type=name, required=False)
@@ -31,7 +33,12 @@ sort = click.option(
     help="Order by a tag, a field or `key`; descending with a leading minus.",
 )
 fields = click.option(
-    "--field", "fields", type=name, multiple=True, help="Only this field. Repeat it for more."
+    "--field",
+    "fields",
+    type=name,
+    multiple=True,
+    callback=lambda _, __, names: names or None,
+    help="Only this field. Repeat it for more.",
 )
 tokenizer = click.option(
     "--tokenizer",
@@ -47,7 +54,7 @@ format = click.option(
     help="Default: by the name's ending; a store if it has none.",
 )
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+force = click.option("--force", "replace", is_flag=True, help="Replace the output if it exists.")
 
 
 def byte_count(_: click.Context, __: click.Parameter, text: str | None) -> int | None:

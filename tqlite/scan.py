@@ -3,6 +3,7 @@
 import itertools
 import os
 import sqlite3
+import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 _BYTES_AT_ONCE = 8 << 20
 
 
-class Choice(NamedTuple):
+class Wanted(NamedTuple):
     """The checked arguments of `Store.scan`."""
 
     partition: str | None = None
@@ -53,16 +54,17 @@ class Scan:
     Polars and others read it as an Arrow stream.
     """
 
-    def __init__(self, handle: Handle, choice: Choice) -> None:
-        self._handle, self._reader, self._choice = handle, handle.engine.reader, choice
+    def __init__(self, handle: Handle, wanted: Wanted) -> None:
+        self._handle, self._reader, self._wanted = handle, handle.engine.reader, wanted
         self._read_pages: list[Batch] | None = None
         self._catalog: Database | None = None
+        self._close_catalog: Callable[[], object] = lambda: None
         with Pin(handle.path):  # Nothing is unlinked between reading the catalog and pinning.
             schemas, segments = handle.read(self._take_moment)
-            reads_values = choice.fields != [] or choice.sort
+            reads_values = wanted.fields != [] or wanted.sort
             self._pin = Pin(handle.path, segments if reads_values else ())
         self._known_paths = sorted({path for schema in schemas for path in schema.paths})
-        absent = [".".join(name) for name in choice.fields or () if not self._paths([name])]
+        absent = [".".join(name) for name in wanted.fields or () if not self._paths([name])]
         if absent:
             there = {name for path in self._known_paths for name in (path[0], ".".join(path))}
             raise FieldNotFoundError(
@@ -71,26 +73,27 @@ class Scan:
 
     def _take_moment(self, db: Database) -> tuple[Iterable[Schema], list[int]]:
         """Few rows are read at once. For more, the catalog is copied, so that nobody waits."""
-        choice = self._choice
+        wanted = self._wanted
         self._version = reads.version(db)
-        self._partitions = reads.chosen_partitions(db, choice.partition, kept=choice.kept)
+        self._partitions = reads.chosen_partitions(db, wanted.partition, kept=wanted.kept)
         usage = [used for each in self._partitions for used in reads.usage(db, each.id)]
-        usage = [used for used in usage if used.samples and (choice.kept or not used.kept)]
+        usage = [used for used in usage if used.samples and (wanted.kept or not used.kept)]
         schemas = [used.schema for used in usage]
         self._total = sum(used.samples for used in usage)
-        if choice.keys is not None:
-            self._read_pages = [_by_keys(db, self._partitions[0], choice.keys, choice)]
+        if wanted.keys is not None:
+            self._read_pages = [_by_keys(db, self._partitions[0], wanted.keys, wanted)]
             schemas = list(set(self._read_pages[0].schemas))
         elif self._total <= reads.LARGE_PAGE:
             self._read_pages = list(self._walk(reads.within(db)))
-        elif choice.limit in range(reads.LARGE_PAGE) and not (choice.where or choice.sort):
-            self._read_pages = list(limited(self._walk(reads.within(db)), choice.limit))
+        elif wanted.limit in range(reads.LARGE_PAGE) and not (wanted.where or wanted.sort):
+            self._read_pages = list(_limited(self._walk(reads.within(db)), wanted.limit))
         else:
             self._catalog = copying.detached_copy(db)
+            self._close_catalog = weakref.finalize(self, self._catalog.close)
         return schemas, [segment.id for segment in reads.segments(db, "live > 0")]
 
     def _walk(self, read: reads.Read) -> Iterator[Batch]:
-        scope = reads.Scope(reads.tables_for(kept=self._choice.kept))
+        scope = reads.Scope(reads.tables_for(kept=self._wanted.kept))
         for partition in self._partitions:
             yield from reads.pages(read, partition, scope)
 
@@ -108,12 +111,14 @@ class Scan:
         return selected(self._known_paths, None if names is None else [*names, *dotted])
 
     def _pages(self) -> Iterator[Batch]:
-        choice = self._choice
+        wanted = self._wanted
         pages = self._walk(self._read_copy) if self._read_pages is None else self._read_pages
         matches = _matching(
-            map(Batch.undecoded, pages), choice.where
+            map(Batch.undecoded, pages), wanted.where
         )  # Each pass has its own tags.
-        return limited(self._sorted(matches, choice.sort) if choice.sort else matches, choice.limit)
+        return _limited(
+            self._sorted(matches, wanted.sort) if wanted.sort else matches, wanted.limit
+        )
 
     def _scores(self, page: Batch, name: str) -> list[float | str | None]:
         """Each sample's value of a tag, or else of a field, or its key."""
@@ -128,36 +133,36 @@ class Scan:
 
     def _sorted(self, pages: Iterable[Batch], sort: str) -> Iterator[Batch]:
         """Those without a value come last, in either direction."""
-        descending, limit = sort[0] == "-", self._choice.limit
+        descending, limit = sort[0] == "-", self._wanted.limit
         name = sort[1:] if sort[0] in "+-" else sort
 
-        def rank(value: float | str | None) -> tuple[bool, bool, float | str]:
+        def sort_key(value: float | str | None) -> tuple[bool, bool, float | str]:
             return (
                 (value is None) != descending,
                 isinstance(value, str),
                 0 if value is None else value,
             )
 
-        def best(ranks: list[Any]) -> list[int]:
-            return sorted(range(len(ranks)), key=ranks.__getitem__, reverse=descending)[:limit]
+        def best(keys: list[Any]) -> list[int]:
+            return sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)[:limit]
 
         held: list[Batch] = []
-        ranks: list[Any] = []
+        keys: list[Any] = []
         for page in pages:
-            ranks += map(rank, self._scores(page, name))
+            keys += map(sort_key, self._scores(page, name))
             held.append(page.undecoded())
-            if limit is not None and len(ranks) > 2 * limit:
-                order = best(ranks)
-                held, ranks = [Batch.concatenated(held).take(order)], [ranks[at] for at in order]
-        order = best(ranks)
-        if order and ranks[order[0]][0] != descending:
+            if limit is not None and len(keys) > 2 * limit:
+                order = best(keys)
+                held, keys = [Batch.concatenated(held).take(order)], [keys[at] for at in order]
+        order = best(keys)
+        if order and keys[order[0]][0] != descending:
             raise FieldNotFoundError(f"no sample has a tag or a field {brief(name)} to order by")
         if order:
             yield from _pages_of(Batch.concatenated(held), order, self._partitions)
 
     def batches(self) -> Iterator[list[Sample]]:
         """The samples in lists of a few megabytes."""
-        paths = self._paths(self._choice.fields)
+        paths = self._paths(self._wanted.fields)
         for page in self._pages():
             for piece in pieces(page, paths):
                 yield _samples(self._reader, piece, paths)
@@ -185,27 +190,25 @@ class Scan:
         count the samples. A file that exists is an error, unless `replace`."""
         return tensor_files.save(os.fspath(path), self, replace=replace)
 
+    def _arrow_reader(self) -> "pyarrow.RecordBatchReader":
+        return transport.module_of("parquet").arrow_reader(self.batches)
+
     def to_arrow(self) -> "pyarrow.Table":
         """One table, with the columns of a Parquet export."""
-        return transport.parquet().arrow_reader(self.batches).read_all()
+        return self._arrow_reader().read_all()
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One frame, with the columns of a Parquet export."""
         return self.to_arrow().to_pandas()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return transport.parquet().arrow_reader(self.batches).__arrow_c_stream__(requested_schema)
+        return self._arrow_reader().__arrow_c_stream__(requested_schema)
 
     def close(self) -> None:
         """Let go of the samples."""
         self._pin.release()
-        self._read_pages = None
-        self.__del__()
-
-    def __del__(self) -> None:
-        catalog, self._catalog = getattr(self, "_catalog", None), None
-        if catalog:
-            catalog.close()
+        self._read_pages = self._catalog = None
+        self._close_catalog()
 
     def __enter__(self) -> "Scan":
         return self
@@ -214,7 +217,14 @@ class Scan:
         self.close()
 
 
-def follow(handle: Handle, name: str, where: Test | None, *, kept: bool) -> Iterator[list[Sample]]:
+def follow(handle: Handle, name: str, wanted: Wanted) -> Iterator[list[Sample]]:
+    for page in _limited(
+        _matching(_changes(handle, name, wanted.kept), wanted.where), wanted.limit
+    ):
+        yield _samples(handle.engine.reader, page, [])
+
+
+def _changes(handle: Handle, name: str, kept: bool) -> Iterator[Batch]:
     seen = 0
 
     def newer() -> int | None:
@@ -224,20 +234,18 @@ def follow(handle: Handle, name: str, where: Test | None, *, kept: bool) -> Iter
     while True:
         version = waiting.until(handle, newer, None, "a change")
         scope = reads.Scope(reads.tables_for(kept=kept), commits=(seen + 1, version))
-        pages = reads.pages(handle.read, handle.read(reads.partition, name), scope)
-        for page in _matching(pages, where):
-            yield _samples(handle.engine.reader, page, [])
+        yield from reads.pages(handle.read, handle.read(reads.partition, name), scope)
         seen = version
 
 
-def _by_keys(db: Database, partition: Partition, keys: list[str], choice: Choice) -> Batch:
+def _by_keys(db: Database, partition: Partition, keys: list[str], wanted: Wanted) -> Batch:
     """In the order asked. A key that was cleared and used again gives each of its samples."""
-    distinct, tables = list(dict.fromkeys(keys)), reads.tables_for(kept=choice.kept)
+    distinct, tables = list(dict.fromkeys(keys)), reads.tables_for(kept=wanted.kept)
     batch = reads.merged([reads.by_keys(db, partition, distinct, table) for table in tables])
     positions: dict[str, list[int]] = {}
     for at, key in enumerate(batch.keys):
         positions.setdefault(key, []).append(at)
-    if len(positions) < len(distinct) and not choice.skip_missing:
+    if len(positions) < len(distinct) and not wanted.skip_missing:
         raise batch.lacks(keys)
     return batch.take([at for key in keys for at in positions.get(key, ())])
 
@@ -248,7 +256,7 @@ def _matching(pages: Iterable[Batch], where: Test | None) -> Iterator[Batch]:
             yield matches
 
 
-def limited(pages: Iterable[Batch], limit: int | None) -> Iterator[Batch]:
+def _limited(pages: Iterable[Batch], limit: int | None) -> Iterator[Batch]:
     if limit == 0:
         return
     for page in pages:

@@ -24,7 +24,7 @@ MAX_GROUPS = 100_000
 _MAX_CATEGORIES = 1000
 
 
-class Histogram(TypedDict):
+class Bins(TypedDict):
     start: float
     width: float
     counts: list[int]
@@ -43,7 +43,7 @@ class Figures(TypedDict, total=False):
     mean: float
     max: float
     std: float
-    histogram: Histogram
+    histogram: Bins
     lengths: "Figures"
     distinct: int
     common: dict[str, int]

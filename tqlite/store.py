@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tqlite import asynchronous, listing, scan, stats
 from tqlite.catalog import reads
+from tqlite.disk import files
 from tqlite.engine import checkpoints, clearing, directory, info, verification, waiting
 from tqlite.engine.compaction import Progress
 from tqlite.engine.engine import Compression, Handle, Options, compression_setting
@@ -132,7 +133,9 @@ def prepared_put(
     *,
     single: bool = False,
 ) -> Put:
-    """Check a put. With `single`, `fields` are one sample's, with no batch dimension."""
+    """Check a put. With `single` it is of one key, one tag, and fields with no batch dimension."""
+    if single:
+        keys, tags = [check_name(keys, "key")], None if tags is None else [tags]
     if fields is None and tags is None:
         raise InvalidInputError("a put needs at least one of fields and tags")
     put = Put.checked(keys, partition, tags, tagging.encoder(handle.options))
@@ -151,10 +154,6 @@ def prepared_put(
 
 def _partition(name: str) -> str:
     return check_name(name, "partition")
-
-
-def _no_progress(done: int, total: int) -> None:
-    pass
 
 
 class Store:
@@ -202,14 +201,6 @@ class Store:
         """Make every put so far survive a power cut, and publish it to other hosts."""
         self._handle.flush()
 
-    def _single(
-        self, key: str, partition_id: str, fields: Any, tag: Any, data_parser: Parser
-    ) -> Put:
-        keys, tags = [check_name(key, "key")], None if tag is None else [tag]
-        return prepared_put(
-            self._handle, keys, partition_id, fields, tags, data_parser, single=True
-        )
-
     def kv_put(
         self,
         key: str,
@@ -222,7 +213,7 @@ class Store:
 
         >>> store.kv_put("a", "train", {"ids": torch.arange(3), "text": "hi"}, tag={"step": 1})
         """
-        put = self._single(key, partition_id, fields, tag, data_parser)
+        put = prepared_put(self._handle, key, partition_id, fields, tag, data_parser, single=True)
         return of_put(self._handle.put(put), self._handle.options)
 
     async def async_kv_put(
@@ -234,7 +225,8 @@ class Store:
         data_parser: Parser = None,
     ) -> KVBatchMeta:
         """As `kv_put`, without blocking the event loop. Concurrent puts share their syncs."""
-        prepare = functools.partial(self._single, key, partition_id, fields, tag, data_parser)
+        given = key, partition_id, fields, tag, data_parser
+        prepare = functools.partial(prepared_put, self._handle, *given, single=True)
         batch = await asynchronous.put(self._handle, prepare, small=not data_parser)
         return of_put(batch, self._handle.options)
 
@@ -262,9 +254,8 @@ class Store:
         data_parser: Parser = None,
     ) -> KVBatchMeta:
         """As `kv_batch_put`, without blocking the event loop. Concurrent puts share their syncs."""
-        prepare = functools.partial(
-            prepared_put, self._handle, keys, partition_id, fields, tags, data_parser
-        )
+        given = keys, partition_id, fields, tags, data_parser
+        prepare = functools.partial(prepared_put, self._handle, *given)
         small = not data_parser and isinstance(keys, list) and len(keys) <= _SMALL_PUT
         batch = await asynchronous.put(self._handle, prepare, small=small)
         return of_put(batch, self._handle.options)
@@ -395,7 +386,7 @@ class Store:
         """
         if keys is not None and partition is None:
             raise UsageError("keys are those of one partition, so name it")
-        choice = scan.Choice(
+        wanted = scan.Wanted(
             None if partition is None else _partition(partition),
             None if keys is None else check_names(keys, "key"),
             compile_where(where),
@@ -405,14 +396,20 @@ class Store:
             bool(cleared),
             check_choice("missing", missing, ("error", "skip")) == "skip",
         )
-        return Scan(self._handle, choice)
+        return Scan(self._handle, wanted)
 
     def follow(
-        self, partition: str, *, where: Where = None, cleared: bool = False
+        self,
+        partition: str,
+        *,
+        where: Where = None,
+        limit: int | None = None,
+        cleared: bool = False,
     ) -> Iterator[list[Sample]]:
         """Yield lists of a partition's samples, without values: first those that are there, and
-        then, for ever, those that are put or changed."""
-        return scan.follow(self._handle, _partition(partition), compile_where(where), kept=cleared)
+        then those that are put or changed, for ever or up to `limit`."""
+        wanted = scan.Wanted(where=compile_where(where), limit=limit, kept=cleared)
+        return scan.follow(self._handle, _partition(partition), wanted)
 
     def stats(
         self,
@@ -454,12 +451,13 @@ class Store:
         path = self._other_path(target)
         format = transport.format_of(path, format)
         with self.scan(partition, where=where, fields=fields, cleared=cleared) as samples:
-            batches = transport.Counted(samples.batches, samples._total, progress or _no_progress)
+            batches = transport.Counted(samples.batches, samples._total, progress)
             if format == "store":
                 with creating(path) as other:
                     refusal = None if replace else stores.NO_REPLACING
                     return stores.put_all(other._handle, batches.samples(), refusal)
-            transport.write(path, format, batches, replace=replace)
+            with files.new_file(path, replace=replace) as draft:
+                transport.module_of(format).write(draft, batches)
             return batches.count
 
     def import_from(
@@ -483,8 +481,8 @@ class Store:
         """
         path = self._other_path(source)
         os.stat(path)
-        format, progress = transport.format_of(path, format), progress or _no_progress
-        reading = records.Reading(
+        format, progress = transport.format_of(path, format), progress or (lambda done, total: None)
+        importing = records.Importing(
             None if partition is None else _partition(partition),
             key,
             check_names(tags, "column"),
@@ -496,9 +494,9 @@ class Store:
                 other = stack.enter_context(open(path, readonly=True))
                 samples = stack.enter_context(other.scan(cleared=True))
                 batches = transport.Counted(samples.batches, samples._total, progress)
-                placed = reading.moved(path, batches.samples())
+                placed = importing.moved(path, batches.samples())
             else:
-                numbered, placed = transport.read(path, format, reading, progress)
+                numbered, placed = transport.module_of(format).read(path, importing, progress)
                 refusal = stores.NUMBERED if numbered else refusal
             return stores.put_all(self._handle, stores.without_repeats(path, placed), refusal)
 

@@ -12,28 +12,13 @@ from .. import options, terminal
 @click.command("export")
 @options.store
 @options.some_partition
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(),
-    required=True,
-    help="A .jsonl or .parquet file, or another store to merge into.",
-)
+@options.output(required=True, metavar="TARGET", help="A .jsonl or .parquet file, or a store.")
 @options.format
 @options.where
 @options.fields
 @options.cleared
 @options.force
-def command(
-    store: str,
-    partition: str | None,
-    output: str,
-    format: Any,
-    where: str | None,
-    fields: tuple[str, ...],
-    cleared: bool,
-    force: bool,
-) -> None:
+def command(store: str, output: str, **choice: Any) -> None:
     """Write samples to JSON Lines, to Parquet, or into another store.
 
     `tqlite import` returns the same dtypes, shapes and tags. Merging into a store replaces no
@@ -45,14 +30,5 @@ def command(
       tqlite export runs/today --output runs/all
     """
     with tqlite.open(store, readonly=True) as opened, terminal.progress("exporting") as progress:
-        count = opened.export_to(
-            output,
-            partition,
-            where=where,
-            fields=fields or None,
-            cleared=cleared,
-            format=format,
-            replace=force,
-            progress=progress,
-        )
+        count = opened.export_to(output, progress=progress, **choice)
     terminal.say(f"exported {terminal.counted(count, 'sample')} to {output}")

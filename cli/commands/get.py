@@ -1,6 +1,7 @@
 """`tqlite get`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -21,28 +22,17 @@ from .. import display, options, terminal
 @options.as_json
 @options.tokenizer
 @click.option("--full", is_flag=True, help="Print long text whole.")
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(),
-    metavar="FILE",
-    help="Save the values to a .pt or .npz file.",
-)
+@options.output(help="Save the values to a .pt or .npz file.")
 @options.force
 def command(
     store: str,
-    partition: str,
     keys: tuple[str, ...],
-    fields: tuple[str, ...],
-    where: str | None,
-    sort: str | None,
-    limit: int | None,
-    cleared: bool,
     as_json: bool,
     tokenizer: str | None,
     full: bool,
     output: str | None,
-    force: bool,
+    replace: bool,
+    **choice: Any,
 ) -> None:
     """Show the values of samples, chosen by key or by --where, --sort and --limit.
 
@@ -53,24 +43,17 @@ def command(
       tqlite get runs/today train sample-7 --field reward
       tqlite get runs/today train --cleared --where "step == 140" --tokenizer openai-community/gpt2
     """
-    if bool(keys) == bool(where is not None or sort or limit is not None):
+    limit, cleared = choice["limit"], choice["cleared"]
+    if bool(keys) == any(choice[name] is not None for name in ("where", "sort", "limit")):
         raise click.UsageError("choose samples either by KEYS, or by --where, --sort and --limit")
     if output is not None and as_json:
         raise click.UsageError("--output takes a .pt or .npz file, and does not go with --json")
     with tqlite.open(store, readonly=True) as opened:
         detokenize = display.detokenizer(tokenizer)
-        samples = opened.scan(
-            partition,
-            keys=keys or None,
-            where=where,
-            fields=fields or None,
-            sort=sort,
-            limit=limit,
-            cleared=cleared,
-        )
+        samples = opened.scan(keys=keys or None, **choice)
     with samples:
         if output is not None:
-            count = samples.save(output, replace=force)
+            count = samples.save(output, replace=replace)
             terminal.tell(f"wrote {terminal.counted(count, 'sample')} to {output}")
             return
         count = 0
@@ -91,9 +74,7 @@ def _json_line(sample: tqlite.Sample, detokenize: display.Detokenize | None, cle
     del line["partition"]
     if detokenize:
         texts = {path: detokenize(path, value) for path, value in sample.leaves.items()}
-        line["text"] = display.nested(
-            {path: text for path, text in texts.items() if text is not None}
-        )
+        line["text"] = display.nested({at: text for at, text in texts.items() if text is not None})
     if cleared:
         line["cleared"] = sample.cleared
     return terminal.to_json(line)

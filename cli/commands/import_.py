@@ -44,15 +44,7 @@ def _dtypes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict
     callback=_dtypes,
     help="Store a column's numbers in this dtype.",
 )
-def command(
-    store: str,
-    source: str,
-    format: Any,
-    partition: str | None,
-    key: str | None,
-    tags: tuple[str, ...],
-    dtypes: dict[str, str],
-) -> None:
+def command(store: str, source: str, **reading: Any) -> None:
     """Put the samples of an export, of another store, or of your own JSON Lines or Parquet file.
 
     STORE is created if need be. All samples arrive or none: a bad line is named, and changes
@@ -64,14 +56,5 @@ def command(
       tqlite import data/reviews reviews.jsonl --partition train --key id --tag split
     """
     with tqlite.creating(store) as opened, terminal.progress("importing") as progress:
-        count = opened.import_from(
-            source,
-            partition,
-            key=key,
-            tags=tags,
-            dtypes=dtypes,
-            format=format,
-            replace=True,
-            progress=progress,
-        )
+        count = opened.import_from(source, replace=True, progress=progress, **reading)
     terminal.say(f"imported {terminal.counted(count, 'sample')} into {store}")

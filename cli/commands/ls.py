@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
@@ -25,14 +25,7 @@ _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 @click.option("--follow", is_flag=True, help="Keep printing samples as they are put or changed.")
 @options.as_json
 def command(
-    store: str,
-    partition: str | None,
-    where: str | None,
-    sort: str | None,
-    limit: int | None,
-    cleared: bool,
-    follow: bool,
-    as_json: bool,
+    store: str, partition: str | None, sort: str | None, follow: bool, as_json: bool, **choice: Any
 ) -> None:
     """List a store's partitions and buffers, or a partition's samples.
 
@@ -45,29 +38,18 @@ def command(
         raise click.UsageError("--follow prints samples as they come, so it cannot --sort")
     if partition is None and (follow or sort):
         raise click.UsageError("--follow and --sort list samples; name a PARTITION")
+    cleared = choice["cleared"]
     with tqlite.open(store, readonly=True) as opened:
         if partition is None:
-            _list_partitions(opened, where, limit, cleared, as_json)
+            _list_partitions(opened, as_json, **choice)
         elif follow:
             with contextlib.suppress(KeyboardInterrupt):
-                batches = opened.follow(partition, where=where, cleared=cleared)
-                _list_samples(_limited(batches, limit), cleared, as_json)
+                _list_samples(opened.follow(partition, **choice), cleared, as_json)
         elif partition in opened.info()["buffers"].keys() - opened.partitions(cleared=cleared):
             terminal.tell(f"{partition!r} has a buffer, and no committed samples")
         else:
-            with opened.scan(
-                partition, where=where, fields=(), sort=sort, limit=limit, cleared=cleared
-            ) as samples:
+            with opened.scan(partition, fields=(), sort=sort, **choice) as samples:
                 _list_samples(samples.batches(), cleared, as_json)
-
-
-def _limited(
-    batches: Iterator[list[tqlite.Sample]], limit: int | None
-) -> Iterator[list[tqlite.Sample]]:
-    while limit != 0:
-        batch = next(batches)[:limit]
-        limit = limit and limit - len(batch)
-        yield batch
 
 
 def _list_samples(batches: Iterable[list[tqlite.Sample]], cleared: bool, as_json: bool) -> None:
@@ -101,7 +83,7 @@ def _json_line(sample: tqlite.Sample, fields: str, cleared: bool) -> str:
 
 
 def _list_partitions(
-    store: tqlite.Store, where: str | None, limit: int | None, cleared: bool, as_json: bool
+    store: tqlite.Store, as_json: bool, where: str | None, limit: int | None, cleared: bool
 ) -> None:
     entries: list[dict[str, Any]] = []
     for name, totals in itertools.islice(store.partitions(cleared=cleared).items(), limit):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container, Iterable
+from typing import Any
 
 import click
 
@@ -16,23 +17,12 @@ _USUAL_STEPS = ("step", "global_steps", "global_step")
 @click.command("report")
 @options.store
 @options.some_partition
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(),
-    default="report.html",
-    show_default=True,
-    metavar="FILE",
-    help="The page to write.",
-)
+@options.output(default="report.html", show_default=True, help="The page to write.")
 @options.by
 @click.option(
     "--score",
     type=options.name,
-    help=(
-        "The field or tag by which samples are best and worst. Default: reward or score, if there "
-        "is one."
-    ),
+    help="The field or tag that ranks samples. Default: reward or score, if there is one.",
 )
 @click.option(
     "--top",
@@ -53,10 +43,9 @@ def command(
     by: str | None,
     score: str | None,
     top: int,
-    where: str | None,
-    cleared: bool,
     tokenizer: str | None,
-    force: bool,
+    replace: bool,
+    **choice: Any,
 ) -> None:
     """Write one self-contained HTML page: the figures of `stats` plotted, and the best and worst
     samples.
@@ -70,21 +59,21 @@ def command(
     options.require("matplotlib", "report")
     from .. import page
 
-    if os.path.lexists(output) and not (force and os.path.isfile(output)):
-        advice = "it is not a regular file" if force else "pass --force to replace it"
+    if os.path.lexists(output) and not (replace and os.path.isfile(output)):
+        advice = "it is not a regular file" if replace else "pass --force to replace it"
         raise click.ClickException(f"{output!r} exists; {advice}")
     detokenize, sections = display.detokenizer(tokenizer), []
     with tqlite.open(store, readonly=True) as opened:
-        for whole in opened.stats(partition, where=where, cleared=cleared):
+        for whole in opened.stats(partition, **choice):
             name, tags, fields = whole["partition"], whole["tags"], whole["fields"]
             numeric = {each for named in (tags, fields) for each in named if "mean" in named[each]}
             step = _first_among([by] if by else _USUAL_STEPS, tags)
             ranked_by = _first_among([score] if score else _USUAL_SCORES, numeric)
-            groups = opened.stats(name, by=step, where=where, cleared=cleared) if step else []
+            groups = opened.stats(name, by=step, **choice) if step else []
             section = page.Section(whole, step, groups, ranked_by)
             if ranked_by:
                 for title, sort in (("Best", f"-{ranked_by}"), ("Worst", f"+{ranked_by}")):
-                    extreme = opened.scan(name, where=where, sort=sort, limit=top, cleared=cleared)
+                    extreme = opened.scan(name, sort=sort, limit=top, **choice)
                     section.extremes[title] = list(extreme)
             sections.append(section)
     if by is not None and not any(section.by for section in sections):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import click
 
@@ -18,7 +19,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 @options.by
 @click.option(
     "--field",
-    "names",
+    "fields",
     type=options.name,
     multiple=True,
     help="Only this field or tag. Repeat it for more.",
@@ -27,13 +28,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 @options.cleared
 @options.as_json
 def command(
-    store: str,
-    partition: str | None,
-    by: str | None,
-    names: tuple[str, ...],
-    where: str | None,
-    cleared: bool,
-    as_json: bool,
+    store: str, partition: str | None, by: str | None, as_json: bool, **choice: Any
 ) -> None:
     """Show counts, lengths, ranges, NaN and infinities, and histograms of fields and tags.
 
@@ -45,8 +40,7 @@ def command(
       tqlite stats runs/today train --cleared --by step --field reward
     """
     with tqlite.open(store, readonly=True) as opened:
-        grouped_by = () if by is None else by
-        groups = opened.stats(partition, by=grouped_by, fields=names, where=where, cleared=cleared)
+        groups = opened.stats(partition, by=() if by is None else by, **choice)
     if as_json:
         terminal.write(map(terminal.to_json, groups))
         return

@@ -105,11 +105,8 @@ def as_tensor(path: FieldPath, value: Any, dtype: torch.dtype | None) -> torch.T
             f"not {brief(value)}; put anything else with kv_batch_put"
         )
     if dtype is None:
-        return (
-            tensor.to(torch.get_default_dtype())
-            if untyped and tensor.is_floating_point()
-            else tensor
-        )
+        is_python_float = untyped and tensor.is_floating_point()
+        return tensor.to(torch.get_default_dtype()) if is_python_float else tensor
     if tensor.dtype == dtype:
         return tensor
     if not tensor.is_complex() or dtype.is_complex:

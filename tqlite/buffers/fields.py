@@ -182,7 +182,7 @@ class Fields:
     def _converted(self, values: Any, batch: tuple[int, ...]) -> _Copies:
         given = dict(checks.leaves(values))
         # A TensorDict says how many of its dimensions are rows; a dict has those of the index.
-        own = tuple(getattr(values, "batch_size", batch)) if not isinstance(values, dict) else batch
+        leading = batch if isinstance(values, dict) else tuple(getattr(values, "batch_size", batch))
         if given.keys() - self.slots.keys():
             self.refresh()
         fresh = {
@@ -196,7 +196,7 @@ class Fields:
             if path not in fresh
         }
         if fresh:
-            self._allocate([_inferred(path, tensor, batch, own) for path, tensor in fresh.items()])
+            self._allocate([_inferred(path, fresh[path], batch, leading) for path in fresh])
             arrays |= {path: self._fitted(path, given[path], batch) for path in fresh}
         return [
             (self.slots[path].array, array)
@@ -234,10 +234,10 @@ class Fields:
 
 
 def _inferred(
-    path: FieldPath, tensor: torch.Tensor, batch: tuple[int, ...], own: tuple[int, ...]
+    path: FieldPath, tensor: torch.Tensor, batch: tuple[int, ...], leading: tuple[int, ...]
 ) -> BufferField:
     shape = tuple(tensor.shape)
-    rows = batch if shape[: len(batch)] == batch else own
+    rows = batch if shape[: len(batch)] == batch else leading
     if shape[: len(rows)] != rows or batch[len(batch) - len(rows) :] != rows:
         raise _wrong_shape(
             path, shape, f"its shape must start with {list(batch)}, as these rows do"

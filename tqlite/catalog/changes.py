@@ -10,9 +10,9 @@ from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
-from tqlite.values import shapes, tags
+from tqlite.values import tags
 from tqlite.values.batch import ID_MASK, Batch, Partition
-from tqlite.values.schema import NO_FIELDS, merger
+from tqlite.values.schema import NO_FIELDS, Seen, merger, updated_seen
 
 _OF_PARTITION = "task IN (SELECT id FROM tasks WHERE part = ?1)"
 _SAVE_FOR_UNDO = (
@@ -66,7 +66,7 @@ class Changes:
         if not self.durable and self.unsynced_since is None:
             self.unsynced_since = self.version
 
-    def _partition_for(self, name: str, seen: shapes.Seen, *, is_listed: bool) -> Partition:
+    def _partition_for(self, name: str, seen: Seen, *, is_listed: bool) -> Partition:
         """The partition as it must be to take a put."""
         old = reads.partition(self.db, name)
         if not old.id:
@@ -74,13 +74,13 @@ class Changes:
             old = Partition(self.db.execute(sql, (name,)).lastrowid or 0, name)
             if old.id > MAX_PARTITION:
                 raise InvalidInputError(f"a store holds at most {MAX_PARTITION} partitions")
-        new = (old.listed or int(is_listed), shapes.updated(old.shapes, seen))
+        new = (old.listed or int(is_listed), updated_seen(old.shapes, seen))
         if new == (old.listed, old.shapes):
             return old
         self.db.execute("UPDATE partitions SET listed = ?, shapes = ? WHERE id = ?", (*new, old.id))
         return old._replace(listed=new[0], shapes=new[1])
 
-    def put(self, batch: Batch, seen: shapes.Seen, terms: Terms = USUAL) -> Batch:
+    def put(self, batch: Batch, seen: Seen, terms: Terms = USUAL) -> Batch:
         """Lay a batch whose values are in segments over the samples that exist, and return those
         samples as they now are. `seen` is what the put has seen of their shapes."""
         self.note_unsynced()

@@ -65,8 +65,9 @@ def create(
             fill(db)
             db.execute(f"PRAGMA journal_mode = {'WAL' if side_files else 'OFF'}").fetchall()
         files.sync_path(draft)
-        for suffix in SIDE_FILES if side_files else ():
-            files.Descriptor(path + suffix, os.O_WRONLY | os.O_CREAT)
+        if side_files:
+            for suffix in SIDE_FILES:
+                files.Descriptor(path + suffix, os.O_WRONLY | os.O_CREAT)
         files.rename(draft, path)
     except sqlite3.Error as error:
         raise explained(error, path) from error

@@ -325,10 +325,6 @@ def segments(db: Database, condition: str = "1") -> list[SegmentUsage]:
     return [SegmentUsage(*row) for row in rows]
 
 
-def dead_segments(db: Database) -> list[SegmentUsage]:
-    return segments(db, "live = 0")
-
-
 def segment_totals(db: Database) -> tuple[int, int, int]:
     """How many segments there are, their bytes, and the live ones among those."""
     sql = "SELECT count(*), total(size), total(live) FROM segments"

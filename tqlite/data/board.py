@@ -56,13 +56,13 @@ def wait_for(awaited: Callable[[], str | None], advice: str) -> None:
     raise SnapshotError(f"waited {timeout():.0f} s for {what}. {advice}")
 
 
-def find(own: ranks.Ranks) -> Any:
+def find(place: ranks.Ranks) -> Any:
     """The store that this job's ranks share, if there are several ranks and they have one."""
-    if own.source == "given" or own.world_size == 1:
+    if place.source == "given" or place.world_size == 1:
         return None
     under_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if under_torchrun and ranks.from_environment() == (own.rank, own.world_size):
-        return _torchrun_board(own.rank, own.world_size, os.getpid())
+    if under_torchrun and ranks.from_environment() == (place.rank, place.world_size):
+        return _torchrun_board(place.rank, place.world_size, os.getpid())
     return dist.PrefixStore("tqlite", private.group_store()) if ranks.has_group() else None  # type: ignore[attr-defined]
 
 

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tqlite.data.dataset import Dataset
 from tqlite.data.devices import Mover, check_device, size_of
 from tqlite.data.stats import Histogram, LoaderStats, Totals
@@ -177,7 +179,7 @@ class Loader:
         dataset: Iterable[Any],
         *,
         prefetch: int = 2,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         interval: float | None = None,
         on_interval: Callback | None = None,
         on_final: Callback | None = None,
@@ -185,12 +187,10 @@ class Loader:
         threads: int = 1,
     ) -> None:
         self.dataset = dataset
-        self._prefetch, self._threads = (
-            check_count("prefetch", prefetch, 1),
-            check_count("threads", threads, 1),
-        )
+        self._prefetch = check_count("prefetch", prefetch, 1)
+        self._threads = check_count("threads", threads, 1)
         if threads > 1:
-            self._own("more than one thread")
+            self._tqlite_dataset("more than one thread")
         check_device(device)
         self._device, self._pin_memory = device, pin_memory
         self._interval = interval if interval is not None and interval > 0 else None
@@ -204,7 +204,7 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _run=_Run([]))
 
-    def _own(self, what: str) -> Dataset:
+    def _tqlite_dataset(self, what: str) -> Dataset:
         if not isinstance(self.dataset, Dataset):
             raise InvalidTypeError(
                 f"{what} needs a dataset from Store.dataset, not a {type(self.dataset).__name__}"
@@ -221,15 +221,15 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """As `Dataset.set_epoch`."""
-        self._own("set_epoch").set_epoch(epoch)
+        self._tqlite_dataset("set_epoch").set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the items that were consumed. Any rank's state serves all ranks."""
-        return self._own("state_dict").state_dict()
+        return self._tqlite_dataset("state_dict").state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at the next iteration, under this or another world size."""
-        self._own("load_state_dict").load_state_dict(state)
+        self._tqlite_dataset("load_state_dict").load_state_dict(state)
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.dataset, Dataset):

@@ -52,6 +52,6 @@ class Ranks:
             self.source = "group"
             return
         in_another_process = self.source == "environment" and self._pid != os.getpid()
-        if (self.source == "none" or in_another_process) and (found := from_environment()):
-            self._set(*found)
+        if (self.source == "none" or in_another_process) and (place := from_environment()):
+            self._set(*place)
             self.source = "environment"

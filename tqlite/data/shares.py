@@ -186,12 +186,12 @@ class Share:
         """The rank's steps in the cursor's epoch. A sample that repeats only to even out the ranks
         is left out where a `DataLoader` makes as many batches without it."""
         plan = self.plan(cursor.epoch, cursor.history, cursor.sharding)
-        own = plan.batches(cursor.rank)
-        if not (own and caller.direct and caller.batch_size):
-            return len(own)
-        repeats = plan.bounds[own[-1]] >= plan.distinct
-        decides_a_batch = (len(own) - (not caller.drop_last)) % caller.batch_size == 0
-        return len(own) - int(repeats and not decides_a_batch)
+        steps = plan.batches(cursor.rank)
+        if not (steps and caller.direct and caller.batch_size):
+            return len(steps)
+        repeats = plan.bounds[steps[-1]] >= plan.distinct
+        decides_a_batch = (len(steps) - (not caller.drop_last)) % caller.batch_size == 0
+        return len(steps) - int(repeats and not decides_a_batch)
 
     def _check_tail(self) -> None:
         sharding = self._own_sharding()

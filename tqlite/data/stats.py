@@ -82,10 +82,12 @@ class LoaderStats:
 
     @property
     def qps(self) -> float:
+        """Items taken in a second."""
         return self.num_items / self.elapsed if self.elapsed else 0.0
 
     @property
     def bytes_per_second(self) -> float:
+        """Of the tensors, arrays and text in those items."""
         return self.num_bytes / self.elapsed if self.elapsed else 0.0
 
     def __str__(self) -> str:

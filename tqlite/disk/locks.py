@@ -181,13 +181,13 @@ class Locks:
     def appending(self, segment: int) -> bool:
         """Whether the segment may still grow, or holds a put that is not yet committed."""
         with _guard:
-            own = segment in self._appending
-            return own or self._others_hold(fcntl.LOCK_SH, _APPENDING + segment)
+            by_us = segment in self._appending
+            return by_us or self._others_hold(fcntl.LOCK_SH, _APPENDING + segment)
 
     def pinned(self, segment: int) -> bool:
         with _guard:
-            own = any(pin is None or segment in pin for pin in list(self._pins.values()))
-            return own or self._others_hold(fcntl.LOCK_EX, _PINNED + segment)
+            by_us = any(pin is None or segment in pin for pin in list(self._pins.values()))
+            return by_us or self._others_hold(fcntl.LOCK_EX, _PINNED + segment)
 
     def _pin(self, token: object, segments: frozenset[int] | None) -> None:
         with _guard:

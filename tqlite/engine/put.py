@@ -22,13 +22,13 @@ from tqlite.catalog.changes import USUAL, Changes, Terms
 from tqlite.disk import compression, threads
 from tqlite.disk.appender import Lease
 from tqlite.errors import AlreadyExistsError, DiskError, InvalidInputError, KeyNotFoundError, brief
-from tqlite.values import dtypes, extents, names, shapes, tags as tag_codec
+from tqlite.values import dtypes, extents, names, tags as tag_codec
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.extents import Bytes, Words
 from tqlite.values.names import FieldPath, shown
 from tqlite.values.objects import Encoder
-from tqlite.values.schema import NO_FIELDS, Field, Schema, schema_of
+from tqlite.values.schema import NO_FIELDS, Field, Schema, Seen, add_seen, observe, schema_of
 from tqlite.values.tags import Tag
 
 if TYPE_CHECKING:
@@ -137,16 +137,16 @@ _Written = tuple[Field, Sequence[int], Words]  # A block's field, its rows, and 
 _setting = functools.lru_cache(maxsize=16)(reads.parse_json)
 
 
-def _stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> tuple[Batch, shapes.Seen]:
+def _stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> tuple[Batch, Seen]:
     """Append a put's values. Returns its rows, and what it has seen of their shapes."""
     count = len(put.keys)
     texts = [tag_codec.EMPTY] * count if put.tags is None else tag_codec.encode(put.tags)
     written: list[_Written] = []
-    seen: shapes.Seen = {}
+    seen: Seen = {}
     waiting: list[Block] = []
     held, limit = 0, min(BLOCK_BYTES, engine.segment_limit)
     for block in put.blocks:
-        shapes.observe(seen, block.field, block.dims, block.ragged)
+        observe(seen, block.field, block.dims, block.ragged)
         waiting.append(block)
         held += sum(map(len, block.data))
         if held >= limit:
@@ -256,7 +256,7 @@ class _Pending:
     lease: Lease = field(default_factory=dict)
     written: Lease = field(default_factory=dict)  # A copy, which an interrupted owner leaves whole.
     batch: Batch = field(init=False)
-    seen: shapes.Seen | None = None  # None until its values are written.
+    seen: Seen | None = None  # None until its values are written.
     outcome: Batch | BaseException | None = None
 
 
@@ -373,8 +373,8 @@ def _combinable(group: list[_Pending]) -> Iterator[list[_Pending]]:
 def _put_as_one(changes: Changes, run: list[_Pending]) -> list[Batch]:
     if len(run) == 1:
         return [changes.put(run[0].batch, run[0].seen or {}, run[0].terms)]
-    seen: shapes.Seen = {}
+    seen: Seen = {}
     for pending in run:
-        shapes.add(seen, pending.seen or {})
+        add_seen(seen, pending.seen or {})
     batches = [pending.batch for pending in run]
     return changes.put(Batch.concatenated(batches), seen).split(list(map(len, batches)))

@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
 
 GRACE = 3600.0  # Seconds that other hosts' readers get, where their pins cannot be seen.
+_DEAD = "live = 0"
 _WORTH_SEALING = 1 << 20
 _STALE_DRAFT = 3600.0
 
 
 def reclaim(engine: "Engine") -> bool:
     """Unlink dead segments that nobody appends to or pins. Returns whether any must wait."""
-    dead = engine.read(reads.dead_segments)
+    dead = engine.read(reads.segments, _DEAD)
     current = engine.appender.current
     if current and current.size >= min(_WORTH_SEALING, engine.segment_limit // 4):
         if not current.leases and any(segment.id == current.number for segment in dead):
@@ -31,7 +32,7 @@ def reclaim(engine: "Engine") -> bool:
     if not due:
         return bool(sealed)
     # Read again, now that they can no longer gain a value.
-    dead = [segment for segment in engine.read(reads.dead_segments) if segment.id in due]
+    dead = [segment for segment in engine.read(reads.segments, _DEAD) if segment.id in due]
     if engine.host.shared or any(segment.synced for segment in dead):
         # What a power cut returns to, and what other hosts read, must not name them. One that was
         # never synced is in no such state, so scratch data is freed without ever reaching the disk.

@@ -11,7 +11,7 @@ import numpy as np
 
 from tqlite.errors import InvalidInputError
 from tqlite.formats import records
-from tqlite.formats.records import Placed, Reading
+from tqlite.formats.records import Importing, Placed
 from tqlite.values import tags
 from tqlite.values.sample import Sample, to_json
 
@@ -68,7 +68,7 @@ def _rows(path: str, progress: Callable[[int], object]) -> Iterator[tuple[int, d
 
 
 def read(
-    path: str, reading: Reading, progress: Callable[[int, int], object]
+    path: str, importing: Importing, progress: Callable[[int, int], object]
 ) -> tuple[bool, Placed]:
     done, total = 0, os.path.getsize(path)
 
@@ -76,33 +76,27 @@ def read(
         nonlocal done
         progress(done := done + size, total)
 
-    first = next(_rows(path, lambda _: None), None)
-    convert: Callable[[dict[str, Any], int], Sample] = functools.partial(_exported_sample, reading)
-    key_column: str | None = "key"
-    if first and first[1].keys() >= _EXPORTED:
-        reading.check_unused(path)
-    elif first:  # Read twice, so that a column has one dtype though one row has 1 and another 0.5.
+    _, first = next(_rows(path, lambda _: None), (0, None))
+    exported = first is None or first.keys() >= _EXPORTED
+    kinds: _Kinds = {}
+    if not exported:  # Read twice, so that a column has one dtype if one row has 1 and another 0.5.
         total *= 2
         kinds = _column_kinds(row for _, row in _rows(path, advance))
-        key_column = reading.key_column(path, list(kinds))
-        numeric = {
-            name: kind
-            for name, kind in kinds.items()
-            if kind and name != key_column and name not in reading.tags
-        }
+    elif first:
+        importing.check_unused(path)
+    key_column = "key" if exported else importing.key_column(path, list(kinds))
 
-        def convert(row: dict[str, Any], index: int) -> Sample:
-            typed = {
-                name: _array(row[name], *kind)
-                for name, kind in numeric.items()
-                if row.get(name) is not None
-            }
-            return reading.sample(row | typed, index, key_column)
+    def convert(row: dict[str, Any], index: int) -> Sample:
+        for name, value in row.items():
+            is_field = name != key_column and name not in importing.tags
+            if is_field and value is not None and (kind := kinds.get(name)):
+                row[name] = _array(value, *kind)
+        return importing.sample(row, index, key_column)
 
     def samples() -> Placed:
         for index, (number, row) in enumerate(_rows(path, advance)):
             try:
-                sample = convert(row, index)
+                sample = _exported_sample(importing, row) if exported else convert(row, index)
             except records.ROW_ERRORS as error:
                 raise _bad(path, number, error) from None
             yield f"line {number}", sample
@@ -110,14 +104,14 @@ def read(
     return key_column is None, samples()
 
 
-def _exported_sample(reading: Reading, row: dict[str, Any], _: int) -> Sample:
+def _exported_sample(importing: Importing, row: dict[str, Any]) -> Sample:
     fields = dict(
         records.restored(entry, functools.reduce(operator.getitem, entry["name"], row["fields"]))
         for entry in row["types"]
     )
     if untyped := sorted(set(row["fields"]).difference(path[0] for path in fields)):
         raise ValueError(f"field {untyped[0]!r} is not among the line's types")
-    partition = row["partition"] if reading.partition is None else reading.partition
+    partition = row["partition"] if importing.partition is None else importing.partition
     tag = tags.from_json(row["exact_tag"]) if "exact_tag" in row else row["tag"]
     return records.checked(partition, row["key"], tag, fields, row.get("cleared"))
 

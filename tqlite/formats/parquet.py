@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from tqlite.engine.put import ABSENT
 from tqlite.errors import InvalidInputError
 from tqlite.formats import records
-from tqlite.formats.records import Placed, Reading
+from tqlite.formats.records import Importing, Placed
 from tqlite.values import dtypes, tags
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.names import FieldPath
@@ -153,7 +153,7 @@ def _column(values: list[Any], kind: _Kind) -> Any:
 
 
 def read(
-    path: str, reading: Reading, progress: Callable[[int, int], object]
+    path: str, importing: Importing, progress: Callable[[int, int], object]
 ) -> tuple[bool, Placed]:
     try:
         file = pq.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=1 << 20)
@@ -162,14 +162,16 @@ def read(
     columns, total = file.schema_arrow.names, file.metadata.num_rows
     exported = EXACT in columns
     if exported:
-        reading.check_unused(path)
-    key_column = "key" if exported else reading.key_column(path, columns)
-    as_objects = {"partition", "key"} if exported else {key_column, *reading.tags}
+        importing.check_unused(path)
+    key_column = "key" if exported else importing.key_column(path, columns)
+    as_objects = {"partition", "key"} if exported else {key_column, *importing.tags}
     size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
 
     def sample(row: dict[str, Any], index: int) -> Sample:
         return (
-            _exported_sample(reading, row) if exported else reading.sample(row, index, key_column)
+            _exported_sample(importing, row)
+            if exported
+            else importing.sample(row, index, key_column)
         )
 
     def samples() -> Placed:
@@ -191,14 +193,14 @@ def read(
     return key_column is None, samples()
 
 
-def _exported_sample(reading: Reading, row: dict[str, Any]) -> Sample:
+def _exported_sample(importing: Importing, row: dict[str, Any]) -> Sample:
     exact, fields = json.loads(row[EXACT]), {}
     for entry in exact["types"]:
         if entry["column"] in row:  # Unless the user has dropped it.
             cell = entry.get("value", row[entry["column"]])
             path, value = records.restored(entry, json.loads(cell) if entry["json"] else cell)
             fields[path] = value
-    partition = row["partition"] if reading.partition is None else reading.partition
+    partition = row["partition"] if importing.partition is None else importing.partition
     tag = tags.from_json(exact["tag"])
     return records.checked(partition, row["key"], tag, fields, exact["cleared"])
 

@@ -68,7 +68,7 @@ def checked(
 
 
 @dataclass(frozen=True)
-class Reading:
+class Importing:
     """The options of `Store.import_from`."""
 
     partition: str | None

@@ -11,7 +11,7 @@ from tqlite.engine.engine import Handle
 from tqlite.engine.put import ABSENT, Block, Put, value_blocks
 from tqlite.errors import AlreadyExistsError, InvalidInputError, brief
 from tqlite.formats.records import Placed
-from tqlite.values.objects import Encoder, Pickled, RawImage, RawTensor
+from tqlite.values.objects import Encoder, Raw
 from tqlite.values.sample import Sample
 
 NO_REPLACING = "to put over it, pass replace=True (--force in a shell)"
@@ -65,7 +65,7 @@ def _size(value: Any) -> int:
     if isinstance(value, dict | list | tuple | set):
         items = value.values() if isinstance(value, dict) else value
         return 64 * len(value) + sum(map(_size, items))
-    if isinstance(value, RawTensor | RawImage | Pickled):
+    if isinstance(value, Raw) and hasattr(value, "data"):
         return len(value.data)
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
 

@@ -1,19 +1,17 @@
-"""Telling formats apart, and moving samples to and from files of them."""
+"""Telling formats apart, and counting the samples that go out."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Literal, get_args
 
-from tqlite.disk import files
 from tqlite.engine import directory
+from tqlite.engine.compaction import Progress
 from tqlite.errors import UsageError, brief, listed
 from tqlite.formats import jsonl
-from tqlite.formats.records import Placed, Reading
 from tqlite.values.sample import Sample
 
 Format = Literal["jsonl", "parquet", "store"]
-Progress = Callable[[int, int], object]
 
 _SUFFIXES: dict[str, Format] = {
     "": "store",
@@ -37,7 +35,11 @@ def format_of(path: str, given: Format | None) -> Format:
     return given or _SUFFIXES[suffix]
 
 
-def parquet() -> ModuleType:
+def module_of(format: Format) -> ModuleType:
+    """It has `write(path, batches)`, and `read(path, importing, progress)`, which returns whether
+    keys are made up, and each sample with its place in the file."""
+    if format == "jsonl":
+        return jsonl
     try:
         from tqlite.formats import parquet
     except ImportError as error:
@@ -49,7 +51,7 @@ class Counted:
     """Batches that can be gone through again, with how many samples the last pass has had."""
 
     def __init__(
-        self, batches: Callable[[], Iterable[list[Sample]]], total: int, progress: Progress
+        self, batches: Callable[[], Iterable[list[Sample]]], total: int, progress: Progress | None
     ) -> None:
         self._batches, self._total, self._progress = batches, total, progress
         self.count = 0
@@ -59,19 +61,8 @@ class Counted:
         for batch in self._batches():
             yield batch
             self.count += len(batch)
-            self._progress(self.count, self._total)
+            if self._progress:
+                self._progress(self.count, self._total)
 
     def samples(self) -> Iterator[Sample]:
         return (sample for batch in self() for sample in batch)
-
-
-def write(path: str, format: Format, batches: Counted, *, replace: bool) -> None:
-    module = jsonl if format == "jsonl" else parquet()
-    with files.new_file(path, replace=replace) as draft:
-        module.write(draft, batches)
-
-
-def read(path: str, format: Format, reading: Reading, progress: Progress) -> tuple[bool, Placed]:
-    """Whether keys are made up, and each sample with its place in the file."""
-    module = jsonl if format == "jsonl" else parquet()
-    return module.read(path, reading, progress)

@@ -14,12 +14,12 @@ from tqlite.engine.reading import ValueReader
 from tqlite.errors import FieldNotFoundError, InvalidInputError, SegmentMissingError, brief, listed
 from tqlite.tensors import private
 from tqlite.tensors.encode import as_array
-from tqlite.values import dtypes, images, lists, objects, pickles, shapes as seen_shapes
+from tqlite.values import dtypes, images, lists, objects, pickles
 from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import Array
 from tqlite.values.extents import Data, Ints, split_bytes, uniform
 from tqlite.values.names import FieldPath, check_choice, nest, shown
-from tqlite.values.schema import Field, selected
+from tqlite.values.schema import Field, ragged_dimension, selected
 
 LAYOUTS = ("jagged", "dense", "padded")
 
@@ -44,9 +44,9 @@ def get(
     while True:
         batch = handle.read(find, *arguments)
         reader = ValueReader.of(engine.reader, batch, verify=options.verify)
-        fields = _Fields(batch, reader, layout, pad_value, options.allow_pickle)
+        assembler = _Assembler(batch, reader, layout, pad_value, options.allow_pickle)
         try:
-            columns = {path: fields.read(path) for path in _paths_to_get(batch, asked)}
+            columns = {path: assembler.read(path) for path in _paths_to_get(batch, asked)}
             return private.tensordict(nest(columns), torch.Size((len(batch),)))
         except SegmentMissingError:  # Compaction may have moved the values since.
             if batch.packed == failed:
@@ -68,7 +68,7 @@ def _paths_to_get(batch: Batch, asked: list[FieldPath] | None) -> list[FieldPath
     )
 
 
-class _Fields:
+class _Assembler:
     """The fields of one get. With no `layout`, tensors are jagged and nothing else becomes one."""
 
     def __init__(
@@ -217,7 +217,7 @@ def choose_form(
         return Form("jagged", field)
     varying = [] if uniform(shapes) else np.flatnonzero((shapes != shapes[0]).any(0)).tolist()
     if not varying:
-        dimension = seen_shapes.ragged_dimension(seen, field.path, field.ndim)
+        dimension = ragged_dimension(seen, field.path, field.ndim)
         return Form("jagged" if layout == "jagged" else "dense", field, dimension)
     if layout == "dense":
         raise _unstackable(name or field.path, layout, "shape", "layout='jagged' or 'padded'")

@@ -9,15 +9,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tqlite import store as stores
 from tqlite.disk import forks
 from tqlite.engine.directory import real_path
-from tqlite.engine.engine import Options, compression_setting
+from tqlite.engine.engine import Compression, Options, compression_setting
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue import config, settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 log = logging.getLogger("tqlite")
 
@@ -29,6 +32,16 @@ _REMEMBERED = ("compression", "keep_cleared")  # By the store, so children need 
 _store: Store | None = None
 _replaced: dict[str, str | None] = {}  # What the environment held before `init`.
 _lock = threading.RLock()
+
+
+class OpenOptions(TypedDict, total=False):
+    readonly: bool
+    sync: bool
+    compression: Compression
+    keep_cleared: bool | None
+    allow_pickle: bool
+    sign_pickles: bool
+    verify: bool
 
 
 def environment(path: str, options: Options) -> dict[str, str]:
@@ -53,8 +66,11 @@ def _inherited() -> tuple[str | None, dict[str, Any]]:
 
 
 def init(
-    conf: Mapping[str, Any] | None = None, *, path: StorePath | None = None, **options: Any
-) -> Any:
+    conf: Mapping[str, Any] | None = None,
+    *,
+    path: StorePath | None = None,
+    **options: "Unpack[OpenOptions]",
+) -> config.Config:
     """Open the store behind the module-level functions.
 
     The path is `path`, else `conf["path"]`, else `$TQLITE_PATH`, else a new directory under
@@ -66,16 +82,16 @@ def init(
         raise InvalidTypeError(
             f"conf must be a mapping, not {brief(conf)}; to give a path, use init(path=...)"
         )
-    if unknown := sorted(options.keys() - {*vars(Options()), *_REMEMBERED}):
+    if unknown := sorted(options.keys() - OpenOptions.__annotations__.keys()):
         raise InvalidTypeError(f"init got unknown options: {listed(unknown)}")
     wanted = settings.from_conf(conf)
     if path is None and conf is not None:
         path = conf.get("path")
     with _lock:
         if _store is None or _store.closed:
-            _open(path, options, create=True)
+            _open(path, dict(options), create=True)
         else:
-            _keep(path, options)
+            _keep(path, dict(options))
         assert _store is not None
         standing = settings.start_or_join(_store._handle, wanted, reset=not _is_worker())
     return config.merged(conf or {}, {"controller": standing})

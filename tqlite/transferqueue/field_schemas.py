@@ -7,9 +7,10 @@ import torch
 
 from tqlite.errors import InvalidInputError
 from tqlite.tensors import encode, private
-from tqlite.values import dtypes, shapes as seen_shapes
+from tqlite.values import dtypes
 from tqlite.values.batch import Batch
 from tqlite.values.extents import uniform
+from tqlite.values.schema import is_ragged
 
 SHAPES = "per_sample_shapes"
 
@@ -39,7 +40,7 @@ def of_batch(batch: Batch, names: Iterable[str]) -> FieldSchema:
             continue
         field, shapes = columns[0].field, columns[0].extents.shapes
         dtype = dtypes.in_torch(field.dtype, field.itemsize)[0]
-        if uniform(shapes) and not seen_shapes.is_ragged(seen, field.path, field.ndim):
+        if uniform(shapes) and not is_ragged(seen, field.path, field.ndim):
             schema[name] = entry(dtype, torch.Size(shapes[0].tolist() or [1]))
         else:
             schema[name] = entry(dtype, None, list(zip(*shapes.T.tolist(), strict=True)))

@@ -7,9 +7,9 @@ import torch
 
 from tqlite.catalog import reads, tasks
 from tqlite.catalog.connection import Database
-from tqlite.values import shapes
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.extents import Ints
+from tqlite.values.schema import names_seen
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -44,7 +44,7 @@ def all_produced(db: Database, name: str, fields: list[str]) -> bool:
 
 def _knows(db: Database, partition: Partition, fields: list[str]) -> bool:
     """Whether each of the fields was ever put into it."""
-    known = shapes.field_names(partition.shapes)
+    known = names_seen(partition.shapes)
     for used in reads.live_usage(db, partition):  # Format 1 saw no vectors or objects.
         known |= used.schema.names
     return bool(partition.listed and fields) and known.issuperset(fields)

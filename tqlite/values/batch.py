@@ -28,7 +28,7 @@ class Partition(NamedTuple):
     name: str
     listed: int = 0  # 0 if only kept samples are left of it.
     removed: int = 0  # How many samples were cleared from it.
-    shapes: str = "[]"  # JSON; see `tqlite.values.shapes`.
+    shapes: str = "[]"  # JSON; see `tqlite.values.schema.Seen`.
 
     @property
     def first_row(self) -> int:
@@ -55,7 +55,7 @@ class Column(NamedTuple):
         return Column(self.field, self.positions[chosen], self.extents[chosen])
 
 
-class Group(NamedTuple):
+class SchemaRows(NamedTuple):
     """The rows of a batch that have one schema."""
 
     schema: Schema
@@ -96,7 +96,7 @@ class Batch:
         self._tag_texts = tag_texts
         self._tags = tags
         self._extents = extents
-        self._groups: list[Group] | None = None
+        self._groups: list[SchemaRows] | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -179,20 +179,20 @@ class Batch:
         return self._extents if isinstance(self._extents, bytes) else b"".join(self._extents)
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SchemaRows]:
         if self._groups is None:
             self._groups = self._grouped() if self.schemas else []
         return self._groups
 
-    def _grouped(self) -> list[Group]:
+    def _grouped(self) -> list[SchemaRows]:
         first = self.schemas[0]
         if self.schemas.count(first) == self.size:
-            return [Group(first, None, first.packing.unpack(self.packed, self.size))]
+            return [SchemaRows(first, None, first.packing.unpack(self.packed, self.size))]
         distinct = {schema: kind for kind, schema in enumerate(dict.fromkeys(self.schemas))}
         kinds = np.fromiter(map(distinct.__getitem__, self.schemas), np.int64, self.size)
         packings = [schema.packing for schema in distinct]
         unpacked = packed_extents.unpack_mixed(self.packed, packings, kinds)
-        return [Group(schema, *rest) for schema, rest in zip(distinct, unpacked, strict=True)]
+        return [SchemaRows(schema, *rest) for schema, rest in zip(distinct, unpacked, strict=True)]
 
     def common_names(self) -> list[str]:
         return sorted(frozenset.intersection(*(schema.names for schema in set(self.schemas))))

@@ -71,12 +71,8 @@ def field_paths(names: Any) -> list[FieldPath]:
     """Field names as users select them: a name, or a list of names and tuples for nested ones."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         names = [names]
-    return [
-        tuple(check_names(name, "field name"))
-        if isinstance(name, tuple) and name
-        else (check_name(name, "field name"),)
-        for name in names
-    ]
+    paths = [name if isinstance(name, tuple) and name else (name,) for name in names]
+    return [tuple([check_name(part, "field name") for part in path]) for path in paths]
 
 
 def shown(path: FieldPath) -> str | FieldPath:

@@ -20,8 +20,6 @@ from tqlite.values.images import RawImage
 from tqlite.values.pickles import Pickled
 from tqlite.values.standard import RawTorch
 
-__all__ = ["Encoder", "Pickled", "Pickling", "Raw", "RawImage", "RawTensor", "RawTorch", "decode"]
-
 Pickling = Literal["refused", "unsigned", "signed"]  # What becomes of a value that needs pickle.
 
 MAX_DEPTH = 100

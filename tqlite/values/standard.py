@@ -106,15 +106,15 @@ def _namedtuple_parts(value: Any) -> Parts | None:
 
 def _namedtuple(module: str, name: str, fields: Sequence[str], items: Parts) -> Any:
     """Of the program's own class if that is imported, and otherwise of one with the same names."""
-    found: Any = sys.modules.get(module)
+    kind: Any = sys.modules.get(module)
     for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    is_tuple_class = isinstance(found, type) and issubclass(found, tuple)
-    if not is_tuple_class or getattr(found, "_fields", None) != tuple(fields):
-        found = _namedtuple_like(module, name, tuple(fields))
+        kind = getattr(kind, "__dict__", {}).get(part)
+    is_tuple_class = isinstance(kind, type) and issubclass(kind, tuple)
+    if not is_tuple_class or getattr(kind, "_fields", None) != tuple(fields):
+        kind = _namedtuple_like(module, name, tuple(fields))
     if len(items) != len(fields):
         raise ValueError("a named tuple of the wrong length")
-    return tuple.__new__(found, items)  # Not the class's own constructor, which may be any code.
+    return tuple.__new__(kind, items)  # Not the class's own constructor, which may be any code.
 
 
 @functools.lru_cache(maxsize=256)
