@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import numpy as np
 import pandas
@@ -44,7 +45,7 @@ def test_a_sample_has_its_values_as_numpy_arrays(store):
         False,
     )
     expected = fields | {"a": {"b": np.ones(2, np.float32)}, "o": {"t": [np.arange(2)]}}
-    assert same(sample.fields, expected)
+    assert same(pickle.loads(pickle.dumps(sample)).fields, expected)
     assert sample.types[("a", "b")] == ("bfloat16", (2,))
     assert sample.as_json()["fields"] == {"a": {"b": [1, 1]}, "n": 3, "o": {"t": [[0, 1]]}, "s": 2}
     for name in ("a", "a.b", ("a", "b")):
@@ -121,6 +122,7 @@ def test_kept_samples_come_in_first_put_order(path):
         store.kv_put("a", "p", {"n": 3})
         seen = [(each.key, each.fields["n"], each.cleared) for each in store.scan(cleared=True)]
         assert seen == [("a", 1, True), ("b", 2, False), ("a", 3, False)]
+        assert "CLEARED" in cli("ls", path).stdout
         assert store.scan(cleared=True).clear() == 2
 
 

@@ -99,7 +99,7 @@ def _list_partitions(
         return
     counts = {"samples": "SAMPLES"} | ({} if where is None else {"matching": "MATCHING"})
     if cleared or any(entry["cleared_samples"] for entry in entries):
-        counts["cleared_samples"] = "KEPT"
+        counts["cleared_samples"] = "CLEARED"
     rows = []
     for entry in entries:
         size = terminal.size(entry["bytes"] + cleared * entry["cleared_bytes"])

@@ -62,6 +62,7 @@ def command(
     if os.path.lexists(output) and not (replace and os.path.isfile(output)):
         advice = "it is not a regular file" if replace else "pass --force to replace it"
         raise click.ClickException(f"{output!r} exists; {advice}")
+    os.stat(os.path.dirname(output) or ".")
     detokenize, sections = display.detokenizer(tokenizer), []
     with tqlite.open(store, readonly=True) as opened:
         for whole in opened.stats(partition, **choice):

@@ -89,8 +89,8 @@ class ValueReader:
 def raw_values(column: Column, data: Data) -> list[Any]:
     """Each row's value without torch, so with tensors, images and pickles left raw."""
     field, extents = column.field, column.extents
-    parts = split_bytes(data.data, extents.raw_sizes(field.itemsize).tolist())
+    sizes = extents.raw_sizes(field.itemsize).tolist()
     if field.is_object:
-        return objects.decode(parts)
-    rows = zip(extents.shapes.tolist(), parts, strict=True)
+        return objects.decode(split_bytes(data.data, sizes))
+    rows = zip(extents.shapes.tolist(), split_bytes(data, sizes), strict=True)
     return [RawTensor(field.dtype, field.itemsize, tuple(shape), part) for shape, part in rows]
