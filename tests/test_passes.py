@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ READERS = {
     "no workers": lambda dataset: DataLoader(dataset, None),
     "workers": lambda dataset: DataLoader(dataset, None, num_workers=2),
     "persistent": lambda dataset: DataLoader(dataset, None, num_workers=2, persistent_workers=True),
+    "one is late": lambda dataset: DataLoader(
+        dataset,
+        None,
+        num_workers=2,
+        persistent_workers=True,
+        worker_init_fn=lambda n: time.sleep(n / 5),
+    ),
     "wrapped": lambda dataset: DataLoader(Wrapped(dataset), None, num_workers=2),
     "spawned": lambda dataset: DataLoader(
         dataset, None, num_workers=1, multiprocessing_context="spawn", persistent_workers=True

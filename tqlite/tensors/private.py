@@ -1,6 +1,7 @@
 """Every use of torch's and tensordict's private parts. The public constructors cost more than a
 small read does; the tests compare each shortcut with the public route."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -161,6 +162,7 @@ def watch_iterator(
 
     def reset(loader: Any, first_iter: bool = False, **options: Any) -> None:
         if not first_iter:
+            _await_workers(held())  # Or a late one would take the next pass's start for the last's.
             on_restart()
         kind._reset(held(), loader, first_iter, **options)
 
@@ -174,3 +176,14 @@ def watch_iterator(
         return batch
 
     iterator._reset, iterator._next_data = reset, next_data
+
+
+def _await_workers(iterator: Any) -> None:
+    """Take and drop what they were asked for, as a restart would, and ask for no more."""
+    iterator._try_put_index = iterator._process_data = lambda *_, **__: None
+    try:
+        with contextlib.suppress(StopIteration):
+            while True:
+                type(iterator)._next_data(iterator)
+    finally:
+        del iterator._try_put_index, iterator._process_data
