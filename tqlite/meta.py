@@ -103,12 +103,11 @@ def of_put(batch: Batch, options: Options) -> KVBatchMeta:
 def copied_tags(tags: Iterable[Any]) -> list[dict[str, Any]]:
     """Deep copies, which flat tags get much sooner than `deepcopy` gives them."""
     plain = {str, int, float, bool, type(None)}
-    return [
-        dict(tag)
-        if type(tag) is dict and plain.issuperset(map(type, tag.values()))
-        else copy.deepcopy(tag)
-        for tag in tags
-    ]
+    copies = []
+    for tag in tags:
+        is_flat = type(tag) is dict and plain.issuperset(map(type, tag.values()))
+        copies.append(dict(tag) if is_flat else copy.deepcopy(tag))
+    return copies
 
 
 def permutation(indexes: Iterable[int], size: int) -> list[int]:
@@ -125,9 +124,8 @@ def even_parts(size: int, count: int) -> list[range]:
     if count < 1:
         raise InvalidInputError(f"the number of chunks must be at least 1, not {count}")
     each, extra = divmod(size, count)
-    return [
-        range(n * each + min(n, extra), (n + 1) * each + min(n + 1, extra)) for n in range(count)
-    ]
+    bounds = [n * each + min(n, extra) for n in range(count + 1)]
+    return list(map(range, bounds, bounds[1:]))
 
 
 def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -95,9 +95,8 @@ class Reading:
                 f"this state is of one of {cursor.turns.workers} workers; resume it with as many"
             )
         if link := self._in_worker():
-            link.began(
-                steps_left=cursor.first + cursor.done < self.share.step_count(cursor, caller)
-            )
+            step_count = self.share.step_count(cursor, caller)
+            link.began(steps_left=cursor.first + cursor.done < step_count)
         elif caller.accelerate:
             cursor.read_ahead_by = "Accelerate"
         # A worker's count serves a dataset that loops over this one, until the loader's next pass.

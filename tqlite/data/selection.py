@@ -149,9 +149,8 @@ class Selection:
         return sizes
 
     def snapshot(self) -> Snapshot:
-        digest = hashlib.sha256(
-            json.dumps([self.partition, sorted(self.fields), sorted(self.tags)]).encode()
-        )
+        names = [self.partition, sorted(self.fields), sorted(self.tags)]
+        digest = hashlib.sha256(json.dumps(names).encode())
         for texts in (self.keys, *map(self.tags.__getitem__, sorted(self.tags))):
             digest.update(texts.joined.encode())
             digest.update(texts.bounds.data)
@@ -250,12 +249,8 @@ def _complete(selection: Selection, query: Query) -> Selection:
     if causes and not whole.any():
         raise empty(query, f"every sample lacks {' or '.join(causes)}")
     if causes:
-        log.warning(
-            "tqlite: skipping %d samples of partition %r that lack %s",
-            (~whole).sum(),
-            query.partition,
-            " or ".join(causes),
-        )
+        message = "tqlite: skipping %d samples of partition %r that lack %s"
+        log.warning(message, (~whole).sum(), query.partition, " or ".join(causes))
     return selection.take(np.flatnonzero(whole))
 
 

@@ -33,6 +33,5 @@ class Texts(NamedTuple):
 
     def take(self, positions: Ints) -> "Texts":
         step = 1 << 16
-        return Texts.concatenated(
-            [Texts.of(self.at(positions[at : at + step])) for at in range(0, len(positions), step)]
-        )
+        runs = (positions[at : at + step] for at in range(0, len(positions), step))
+        return Texts.concatenated([Texts.of(self.at(run)) for run in runs])

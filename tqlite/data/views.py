@@ -35,9 +35,8 @@ def _picks(fields: Any) -> list[Pick]:
         return [Pick(path, path, None) for path in dict.fromkeys(names.field_paths(fields))]
     picks = []
     for name, source in fields.items():
-        windowed = (
-            isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[1], str)
-        )
+        is_pair = isinstance(source, tuple | list) and len(source) == 2
+        windowed = is_pair and not isinstance(source[1], str)
         stored, index = (source[0], Window.checked(name, source[1])) if windowed else (source, None)
         picks.append(Pick(names.field_paths([name])[0], names.field_paths([stored])[0], index))
     return picks

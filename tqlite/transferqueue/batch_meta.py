@@ -51,22 +51,14 @@ class BatchMeta:
         status = np.zeros(self.size) if production_status is None else production_status
         self.production_status = np.array(status, np.int8)
         self.extra_info = dict(extra_info or {})
-        self.custom_meta = (
-            list(map(dict, custom_meta)) if custom_meta else [{} for _ in range(self.size)]
-        )
+        self.custom_meta = list(map(dict, custom_meta or [{}] * self.size))
         # Each tag's text as it was read, or None once cleared: what is gone since is removed.
         self._tags_read: list[str | None] = [tags.EMPTY] * self.size
-        sized = {
-            name: getattr(self, name)
-            for name in ("partition_ids", "production_status", "custom_meta")
-        }
-        sized |= {
-            f"{SHAPES} of {n!r}": e[SHAPES]
-            for n, e in self.field_schema.items()
-            if e.get(SHAPES) is not None
-        }
-        for what, values in sized.items():
-            self._check_length(what, len(values))
+        for name in ("partition_ids", "production_status", "custom_meta"):
+            self._check_length(name, len(getattr(self, name)))
+        for name, entry in self.field_schema.items():
+            if entry.get(SHAPES) is not None:
+                self._check_length(f"{SHAPES} of {name!r}", len(entry[SHAPES]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -106,9 +106,8 @@ def _keep(path: StorePath | None, options: dict[str, Any]) -> None:
             "store"
         )
     handle = _store._handle
-    if changed := [
-        name for name, value in vars(handle.options).items() if options.get(name, value) != value
-    ]:
+    standing = vars(handle.options)
+    if changed := [name for name in standing.keys() & options if options[name] != standing[name]]:
         raise InvalidInputError(
             f"the store at {_store.path!r} is already open with another value of "
             f"{listed(changed)}; call tqlite.close() first"

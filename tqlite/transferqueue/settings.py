@@ -45,11 +45,8 @@ def from_conf(conf: Mapping[str, Any] | None) -> dict[str, Any]:
     controller = (conf.get("controller") if conf else None) or {}
     if not isinstance(controller, Mapping):
         raise InvalidInputError(f"conf['controller'] must be a mapping, not {brief(controller)}")
-    wanted = {
-        name: controller[name]
-        for name in ("polling_mode", "sampler")
-        if controller.get(name) is not None
-    }
+    given = {name: controller.get(name) for name in ("polling_mode", "sampler")}
+    wanted: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if "sampler" in wanted:
         sampler = wanted["sampler"]
         if isinstance(sampler, str):

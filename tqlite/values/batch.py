@@ -170,7 +170,7 @@ class Batch:
         if isinstance(self._extents, bytes):
             sizes = [schema.packing.row_size for schema in self.schemas]
             if sum(sizes) != len(self._extents):
-                raise DamagedError("the catalog is damaged: a row does not fit its schema")
+                raise DamagedError(packed_extents.MISFIT)
             self._extents = packed_extents.split_bytes(self._extents, sizes)
         return self._extents
 

@@ -23,7 +23,7 @@ Words = list[Iterable[int]]  # For each number that `Packing.pack` takes, its va
 _HEAD, _OFFSET, _SIZE, _SHAPE = 0, 1, 2, 3
 _CHECKSUM_BITS = 32
 _CHECKSUM_MASK = (1 << _CHECKSUM_BITS) - 1
-_MISFIT = "the catalog is damaged: a row does not fit its schema"
+MISFIT = "the catalog is damaged: a row does not fit its schema"
 
 
 class Extents:
@@ -125,7 +125,7 @@ class Packing:
 
     def unpack(self, packed: bytes, count: int) -> Ints:
         if len(packed) != self.row_size * count:
-            raise DamagedError(_MISFIT)
+            raise DamagedError(MISFIT)
         return np.ndarray((count, self._width), "<i8", packed)
 
     def repack(self, matrix: Ints) -> list[bytes]:
@@ -160,7 +160,7 @@ def unpack_mixed(
     widths = np.array([packing._width for packing in packings])[kinds]
     ends = widths.cumsum()
     if 8 * ends[-1] != len(packed):
-        raise DamagedError(_MISFIT)
+        raise DamagedError(MISFIT)
     words = np.frombuffer(packed, "<i8")
     starts = ends - widths
     by_kind = np.split(kinds.argsort(kind="stable"), np.bincount(kinds).cumsum()[:-1])
