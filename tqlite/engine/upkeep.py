@@ -55,10 +55,10 @@ class Upkeep:
         arena.release()
         if self.thread and self.thread is not threading.current_thread():
             self.thread.join()
-        self._engine.appender.seal()
-        if self._engine.host.writing:
-            self.tidy()
-            with contextlib.suppress(OSError, TqliteError):
+        with contextlib.suppress(OSError, TqliteError):  # The flush that follows matters more.
+            self._engine.appender.seal()
+            if self._engine.host.writing:
+                self.tidy()
                 self._engine.shrink_catalog(_FREE_PAGES)
 
     def after_write(self) -> None:
