@@ -113,12 +113,10 @@ class Scan:
     def _pages(self) -> Iterator[Batch]:
         wanted = self._wanted
         pages = self._walk(self._read_copy) if self._read_pages is None else self._read_pages
-        matches = _matching(
-            map(Batch.undecoded, pages), wanted.where
-        )  # Each pass has its own tags.
-        return _limited(
-            self._sorted(matches, wanted.sort) if wanted.sort else matches, wanted.limit
-        )
+        fresh = map(Batch.undecoded, pages)  # Each pass has tags of its own.
+        matches = _matching(fresh, wanted.where)
+        ordered = self._sorted(matches, wanted.sort) if wanted.sort else matches
+        return _limited(ordered, wanted.limit)
 
     def _scores(self, page: Batch, name: str) -> list[float | str | None]:
         """Each sample's value of a tag, or else of a field, or its key."""
@@ -137,11 +135,8 @@ class Scan:
         name = sort[1:] if sort[0] in "+-" else sort
 
         def sort_key(value: float | str | None) -> tuple[bool, bool, float | str]:
-            return (
-                (value is None) != descending,
-                isinstance(value, str),
-                0 if value is None else value,
-            )
+            lacking = value is None
+            return lacking != descending, isinstance(value, str), 0 if value is None else value
 
         def best(keys: list[Any]) -> list[int]:
             return sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)[:limit]
@@ -218,9 +213,8 @@ class Scan:
 
 
 def follow(handle: Handle, name: str, wanted: Wanted) -> Iterator[list[Sample]]:
-    for page in _limited(
-        _matching(_changes(handle, name, wanted.kept), wanted.where), wanted.limit
-    ):
+    matches = _matching(_changes(handle, name, wanted.kept), wanted.where)
+    for page in _limited(matches, wanted.limit):
         yield _samples(handle.engine.reader, page, [])
 
 
