@@ -126,9 +126,7 @@ def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
             child.send_signal(number)
 
     for number in _PASSED_ON:
-        if (
-            signal.getsignal(number) != signal.SIG_IGN
-        ):  # As under nohup, which the program inherits.
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup, which is passed on.
             signal.signal(number, pass_on)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)

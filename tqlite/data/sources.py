@@ -230,9 +230,7 @@ class TensorSource(_FieldSource):
             if self._pick.window is not None:
                 offsets = offsets + self._first * self._whole[:, 1:].prod(1) * itemsize
                 sizes = self._shapes.prod(1) * itemsize
-            with contextlib.suppress(
-                DamagedError
-            ):  # The batch with such a row raises, and names it.
+            with contextlib.suppress(DamagedError):  # The batch with such a row will name it.
                 located = mapped.locate(extents.segments, offsets, sizes)
                 self._in_memory = located if self.ragged else located.of_equal_size(int(sizes[0]))
         self._located = True
