@@ -78,7 +78,7 @@ class MappedSegments:
         sizes = extents.sizes
         plain = extents.raw_sizes(itemsize).tobytes() == sizes.tobytes()
         located = self.locate(extents.segments, extents.offsets, sizes)
-        if uniform(sizes) and _suits_windows(int(sizes[0]), len(sizes)):
+        if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
             return located.of_equal_size(int(sizes[0])).copy(), plain
         return located.copy_runs(sizes), plain
 
@@ -95,13 +95,13 @@ class MappedSegments:
         return _joined(parts, total), plain
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
-        if not sizes.all():  # An empty value does not keep its segment alive.
+        if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.
             filled = sizes != 0
             if not filled.any():
-                return Located([np.zeros(0, np.uint8)], np.zeros(len(sizes), np.int64))
+                return Located([], np.zeros(len(sizes), np.int64))
             segments = np.where(filled, segments, segments[filled.argmax()])
             offsets = offsets * filled
-        indexes: Any = 0
+        places = offsets = np.ascontiguousarray(offsets)  # Or each `take` would copy them all.
         if uniform(segments):
             opened = [self._file(int(segments[0]))]
             limits: Any = opened[0][1]
@@ -109,12 +109,13 @@ class MappedSegments:
             distinct = sorted(set(segments.tolist()))
             opened = list(map(self._file, distinct))
             indexes = np.searchsorted(distinct, segments)
+            places = offsets | (indexes << FILE_BITS)
             limits = np.array([size for _, size, _ in opened]).take(indexes)
         room = limits - offsets
         outside = offsets | sizes | room | (room - sizes)  # Negative if any of them is.
         if outside.min() < 0:
             raise truncated(self._file(int(segments[outside.argmin()]))[2])
-        return Located([mapping for mapping, _, _ in opened], offsets | (indexes << FILE_BITS))
+        return Located([mapping for mapping, _, _ in opened], places)
 
 
 def truncated(path: str) -> DamagedError:
@@ -126,7 +127,10 @@ class Located:
 
     def __init__(self, mappings: list[Data], places: Ints) -> None:
         self._mappings, self._places = mappings, places
-        self._views = [mapping.data for mapping in mappings]
+
+    @functools.cached_property
+    def _views(self) -> list[memoryview]:
+        return [mapping.data for mapping in self._mappings] or [memoryview(b"")]
 
     def _copy(self, starts: Ints, sizes: Ints) -> Data:
         offsets, views = starts & OFFSET_MASK, self._views
@@ -142,9 +146,9 @@ class Located:
         return self._copy(self._places.take(positions), sizes)
 
     def of_equal_size(self, size: int) -> "Windows":
-        bases = [mapping.__array_interface__["data"][0] - _ORIGIN for mapping in self._mappings]
-        if len(bases) == 1:
-            addresses = self._places + bases[0]
+        bases = [mapping.base._pointer - _ORIGIN for mapping in self._mappings]  # type: ignore[union-attr]
+        if len(bases) <= 1:
+            addresses = self._places + sum(bases)
         else:
             addresses = np.take(bases, self._places >> FILE_BITS) + (self._places & OFFSET_MASK)
         # Short rows never need their places again, which would double a dataset's memory for them.

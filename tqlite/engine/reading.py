@@ -55,10 +55,11 @@ class ValueReader:
         return values
 
     def _bytes(self, column: Column, *, patient: bool = True) -> Data:
-        field = column.field
-        # Checking an object is cheap beside decoding it, and keeps damage from the decoder.
-        checks = {"checksums": field.is_object, "patient": patient}
-        return self._reader.read(column.extents, field.itemsize, self._mapped, **checks)
+        field, _, extents = column
+        check = field.is_object  # That is cheap beside decoding, and keeps damage from the decoder.
+        return self._reader.read(
+            extents, field.itemsize, self._mapped, checksums=check, patient=patient
+        )
 
     def failures(
         self, column: Column, make: Make[object], *, first_only: bool = False

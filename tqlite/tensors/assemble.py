@@ -85,7 +85,7 @@ class _Assembler:
 
     def read(self, path: FieldPath) -> Any:
         columns = self._batch.columns(path)
-        if len(columns) == 1 and columns[0].field.is_tensor:
+        if len(columns) == 1 and dtypes.is_tensor(columns[0].field.dtype):
             return self._reader.read(columns[0], self._from_column)
         make = functools.partial(values, allow_pickle=self._allow_pickle)
         rows = self._reader.by_row(columns, len(self._batch), make)

@@ -199,9 +199,9 @@ class Batch:
 
     def common_paths(self) -> list[FieldPath]:
         """The fields that every sample has, sorted."""
+        if len(self.groups) == 1:
+            return list(self.schemas[0].paths)
         first, *others = [group.schema.paths for group in self.groups]
-        if not others:
-            return list(first)
         return [path for path in first if all(path in other for other in others)]
 
     def all_paths(self) -> list[FieldPath]:
@@ -209,9 +209,11 @@ class Batch:
 
     def columns(self, path: FieldPath) -> list[Column]:
         """One for each dtype and number of dimensions that the field has here."""
-        groups = [group for group in self.groups if path in group.schema.paths]
-        parts = [group.column(group.schema.paths[path]) for group in groups]
-        return parts if len(self.groups) == 1 else joined_columns(parts, self.size)
+        groups, parts = self.groups, []
+        for group in groups:
+            if (index := group.schema.paths.get(path)) is not None:
+                parts.append(group.column(index))
+        return parts if len(groups) == 1 else joined_columns(parts, self.size)
 
     def all_columns(self, paths: Iterable[FieldPath] | None = None) -> list[Column]:
         chosen = self.all_paths() if paths is None else paths

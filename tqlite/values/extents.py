@@ -82,10 +82,10 @@ class Extents:
 
     def each(self, itemsize: int) -> list[tuple[int, int, int, int]]:
         """Segment, offset, stored size and raw size, for a loop over a few."""
-        return [
-            (head >> _CHECKSUM_BITS, offset, size, math.prod(shape) * itemsize)
-            for head, offset, size, *shape in self._words.tolist()
-        ]
+        each = []
+        for head, offset, size, *shape in self._words.tolist():
+            each.append((head >> _CHECKSUM_BITS, offset, size, math.prod(shape) * itemsize))
+        return each
 
     def stored_in(self, segments: Ints) -> NDArray[np.bool_]:
         """An empty value is in no segment."""
