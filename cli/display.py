@@ -3,7 +3,6 @@
 import collections
 import datetime
 import decimal
-import functools
 import itertools
 import os
 import uuid
@@ -29,9 +28,10 @@ def nested(flat: Mapping[FieldPath, Any]) -> dict[str, Any]:
     """For JSON."""
     tree: dict[str, Any] = {}
     for path, value in flat.items():
-        functools.reduce(lambda node, name: node.setdefault(name, {}), path[:-1], tree)[
-            path[-1]
-        ] = value
+        node = tree
+        for name in path[:-1]:
+            node = node.setdefault(name, {})
+        node[path[-1]] = value
     return tree
 
 

@@ -114,7 +114,7 @@ class Query:
         missing: str,
         cleared: bool,
     ) -> "Query":
-        """With a view, `fields` choose among its own, and `tags` and `where` add to its viewed."""
+        """With a view, `fields` choose among its own, and `tags` and `where` add to its own."""
         names.check_choice("missing", missing, ("error", "skip"))
         if partition is None and view is None:
             raise InvalidInputError("a dataset needs a partition or a view")

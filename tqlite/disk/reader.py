@@ -1,4 +1,4 @@
-"""Reading values out of segment files. Every read of a value goes through `Reader.read`."""
+"""Reading values out of segment files. Only `Reader.read` checks and decompresses them."""
 
 import contextlib
 import errno

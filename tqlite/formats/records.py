@@ -139,7 +139,7 @@ class Importing:
         if not isinstance(value, np.ndarray):
             raise ValueError(
                 f"column {name!r} does not hold only numbers in one "
-                " number of dimensions, so it takes no dtype"
+                "number of dimensions, so it takes no dtype"
             )
         dtype = self.dtypes[name]
         [itemsize] = dtypes.itemsizes_of(dtype)
