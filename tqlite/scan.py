@@ -20,7 +20,7 @@ from tqlite.engine.reading import ValueReader, raw_values
 from tqlite.errors import ClosedError, FieldNotFoundError, brief, listed
 from tqlite.formats import tensor_files, transport
 from tqlite.values import dtypes, tags
-from tqlite.values.batch import ID_BITS, Batch, Partition
+from tqlite.values.batch import ID_BITS, Batch, Partition, in_order_asked
 from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath
 from tqlite.values.sample import FieldType, Sample, as_numpy
@@ -122,9 +122,8 @@ class Scan:
         """Each sample's value of a tag, or else of a field, or its key."""
         fallbacks: Iterable[Any] = page.keys if name == "key" else [None] * len(page)
         if paths := self._paths([(name,)]):
-            parts = (_samples(self._reader, piece, paths) for piece in pieces(page, paths))
-            samples = itertools.chain.from_iterable(parts)
-            fallbacks = (next(iter(sample._values.values()), None) for sample in samples)
+            parts = (_values(self._reader, piece, paths) for piece in pieces(page, paths))
+            fallbacks = (next(iter(row.values()), None) for part in parts for row in part)
         return [
             score(tag.get(name, other)) for tag, other in zip(page.tags, fallbacks, strict=True)
         ]
@@ -236,12 +235,9 @@ def _by_keys(db: Database, partition: Partition, keys: list[str], wanted: Wanted
     """In the order asked. A key that was cleared and used again gives each of its samples."""
     distinct, tables = list(dict.fromkeys(keys)), reads.tables_for(kept=wanted.kept)
     batch = reads.merged([reads.by_keys(db, partition, distinct, table) for table in tables])
-    positions: dict[str, list[int]] = {}
-    for at, key in enumerate(batch.keys):
-        positions.setdefault(key, []).append(at)
-    if len(positions) < len(distinct) and not wanted.skip_missing:
+    if len(set(batch.keys)) < len(distinct) and not wanted.skip_missing:
         raise batch.lacks(keys)
-    return batch.take([at for key in keys for at in positions.get(key, ())])
+    return batch.take(in_order_asked(keys, batch.keys))
 
 
 def _matching(pages: Iterable[Batch], where: Test | None) -> Iterator[Batch]:
@@ -280,15 +276,19 @@ def pieces(page: Batch, paths: Sequence[FieldPath]) -> list[Batch]:
     return [page] if len(counts) == 1 else page.split(counts)
 
 
-def _samples(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[Sample]:
-    """Each value is checked against its checksum."""
+def _values(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[dict[FieldPath, Any]]:
+    """Each is checked against its checksum."""
     values: list[dict[FieldPath, Any]] = [{} for _ in range(len(batch))]
     checked = ValueReader.of(reader, batch, verify=True)
     for column in batch.all_columns(paths):
-        for row, value in zip(
-            column.positions.tolist(), checked.read(column, raw_values), strict=True
-        ):
+        read = checked.read(column, raw_values)
+        for row, value in zip(column.positions.tolist(), read, strict=True):
             values[row][column.field.path] = value
+    return values
+
+
+def _samples(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[Sample]:
+    values = _values(reader, batch, paths)
     names = itertools.repeat(batch.partition.name)
     kept = map(batch.kept.__contains__, batch.numbers)
     return list(map(Sample, names, batch.keys, batch.tags, values, kept, _types(batch)))

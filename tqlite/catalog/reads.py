@@ -174,6 +174,11 @@ def by_keys(
     return _batch(db, partition, table, parts, for_many(db, sql, (partition.id,), keys))
 
 
+def any_by_keys(db: Database, name: str, keys: Sequence[str]) -> Batch:
+    """As `by_keys`, in the partition of that name."""
+    return by_keys(db, partition(db, name), keys)
+
+
 def all_by_keys(db: Database, name: str, keys: Sequence[str], parts: Parts = EVERYTHING) -> Batch:
     """As `by_keys`, in the partition of that name, and an error if any key is missing."""
     named = partition(db, name)

@@ -17,7 +17,7 @@ from tqlite.engine.engine import Handle
 from tqlite.errors import FieldNotFoundError, InvalidInputError, brief
 from tqlite.tensors import tagging
 from tqlite.values import tags
-from tqlite.values.batch import Batch, Column, joined_columns, keys_not_found
+from tqlite.values.batch import Batch, Column, in_order_asked, joined_columns, keys_not_found
 from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath, shown
 from tqlite.values.schema import Field, selected
@@ -235,10 +235,7 @@ def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
         log.warning(
             "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
         )
-    samples: dict[str, list[int]] = {}  # Several, where a key was cleared, kept and used again.
-    for key, position in zip(present, order.tolist(), strict=True):
-        samples.setdefault(key, []).append(position)
-    return np.array([at for key in query.keys for at in samples.get(key, ())], np.int64)
+    return order[in_order_asked(query.keys, present)]
 
 
 def _complete(selection: Selection, query: Query) -> Selection:

@@ -29,7 +29,7 @@ def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> i
     def put(batch: list[Sample]) -> Put:
         name, kept, keys = batch[0].partition, batch[0].cleared, [sample.key for sample in batch]
         if refusal and not kept:
-            if taken := handle.read(reads.by_keys, handle.read(reads.partition, name), keys):
+            if taken := handle.read(reads.any_by_keys, name, keys):
                 raise AlreadyExistsError(
                     f"partition {brief(name)} of {handle.path} has key {brief(taken.keys[0])} "
                     f"already; {refusal}"

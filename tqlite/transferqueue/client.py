@@ -244,7 +244,7 @@ class TransferQueueClient:
     ) -> BatchMeta:
         """The meta of keys. It is empty if none of them exists, and an error if only some do."""
         partition, keys = names.check_name(partition_id, "partition"), names.check_keys(keys)
-        batch = self._handle.read(indexes.by_keys, partition, keys)
+        batch = self._handle.read(reads.any_by_keys, partition, keys)
         if len(batch) < len(keys) and create:
             batch = self._handle.put(Put.checked(keys, partition))
         if not batch:

@@ -38,10 +38,6 @@ def by_ids(db: Database, name: str, ids: Sequence[int]) -> Batch:
     return reads.by_ids(db, reads.partition(db, name), ids)
 
 
-def by_keys(db: Database, name: str, keys: Sequence[str]) -> Batch:
-    return reads.by_keys(db, reads.partition(db, name), keys)
-
-
 def existing(db: Database, name: str, ids: Sequence[int]) -> Batch:
     batch = by_ids(db, name, ids)
     if len(batch) < len(ids):

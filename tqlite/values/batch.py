@@ -240,9 +240,9 @@ class Batch:
                 rows[at] = row
         return self.with_extents(self.schemas, rows)
 
-    def lacks(self, keys: Iterable[str], advice: str = "") -> KeyNotFoundError:
+    def lacks(self, keys: Iterable[str]) -> KeyNotFoundError:
         """The error for those of the keys that are not here."""
-        return keys_not_found(self.partition.name, keys, self.keys, advice)
+        return keys_not_found(self.partition.name, keys, self.keys)
 
 
 def keys_not_found(
@@ -253,6 +253,14 @@ def keys_not_found(
     return KeyNotFoundError(
         f"keys {listed(missing)} were not found in partition {brief(partition)}{advice}"
     )
+
+
+def in_order_asked(asked: Iterable[str], present: Iterable[str]) -> list[int]:
+    """Each key's positions, as often as it is asked. A key that was used again has several."""
+    positions: dict[str, list[int]] = {}
+    for at, key in enumerate(present):
+        positions.setdefault(key, []).append(at)
+    return [at for key in asked for at in positions.get(key, ())]
 
 
 def joined_columns(parts: Iterable[Column], size: int) -> list[Column]:
