@@ -13,20 +13,35 @@ from tqlite.errors import (
     DamagedError,
     InvalidTypeError,
     StoreNotFoundError,
+    UsageError,
     brief,
 )
 
 SUBDIRECTORIES = ("segments", "buffers")
+FINDER_FILE = ".DS_Store"  # macOS leaves one in any folder that was looked at.
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `pathlib` drops the second slash.
+_NOT_CONTENT = {"lost+found", FINDER_FILE}
 
 
 def real_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InvalidTypeError(f"a store's path must be a non-empty str or path, not {brief(path)}")
-    return os.path.realpath(os.path.expanduser(os.fsdecode(path)))
+    text = os.fsdecode(path)
+    if _URL.match(text):
+        raise UsageError(
+            f"{text!r} is a URL, and tqlite reads and writes files; mount or download it, and give "
+            "that path"
+        )
+    return os.path.realpath(os.path.expanduser(text))
 
 
 def is_store(path: str) -> bool:
     return os.path.isfile(os.path.join(path, MARKER))
+
+
+def is_empty(path: str) -> bool:
+    return os.path.isdir(path) and _NOT_CONTENT.issuperset(os.listdir(path))
 
 
 def catalog_path(directory: str, generation: int) -> str:
@@ -48,12 +63,11 @@ def claim(path: str, *, create: bool) -> None:
             os.listdir(path)  # Raises if the cause is a lack of permission.
         raise StoreNotFoundError(f"there is no tqlite store at {path!r}")
     make_directories(path)
-    foreign = not os.path.isdir(path) or set(os.listdir(path)) - {"lost+found"}
-    if foreign and not is_store(path):
+    if not is_empty(path) and not is_store(path):
         raise AlreadyExistsError(
             f"{path!r} is not a tqlite store, and is not empty; choose a new or empty directory"
         )
-    with contextlib.suppress(FileExistsError):  # Closing an existing marker would drop our locks.
+    with contextlib.suppress(FileExistsError):  # Closing it can drop this process's locks.
         files.Descriptor(os.path.join(path, MARKER), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
 
