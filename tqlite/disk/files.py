@@ -32,20 +32,29 @@ class Descriptor:
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.fd = os.open(path, flags, 0o666)
 
-    def __del__(self, close: Any = os.close) -> None:
-        if self.fd >= 0:
+    def close(self, close: Any = os.close) -> None:
+        """For a file that no other thread can be using."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
             try:  # noqa: SIM105 (contextlib may be gone at interpreter exit)
-                close(self.fd)
+                close(fd)
             except OSError:
                 pass  # What mattered was synced, and the sync reported any failure.
+
+    __del__ = close
 
 
 def sync(fd: int) -> None:
     """Make a file's bytes and length survive a power cut."""
-    if sys.platform == "darwin":
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-    else:
+    if sys.platform != "darwin":
         os.fdatasync(fd)
+        return
+    try:
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+            raise
+        os.fsync(fd)  # All that a network or FUSE filesystem offers.
 
 
 def sync_path(path: str) -> None:
