@@ -153,7 +153,7 @@ def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypat
 def test_async_calls_leave_the_loop_running_while_the_store_is_busy(store):
     async def main():
         await store.async_kv_put("a", "p", {"x": 1})
-        with store._handle.engine.catalog.lock:
+        with store._handle.engine.catalog._lock:
             calls = [
                 store.async_kv_put("b", "p", {"x": 2}),
                 store.async_kv_batch_get("a", "p"),

@@ -14,6 +14,7 @@ from support import column, files_of, in_child, mounted
 
 import tqlite
 from tqlite import crashpoints
+from tqlite.disk import calls
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ CALLS = (
 
 
 class Failure:
-    """Makes the nth I/O call of this thread fail, SQLite's commits among them."""
+    """Makes the nth I/O call of a call fail, SQLite's commits among them."""
 
     def __init__(self, patch, nth):
         self.left = nth
@@ -116,7 +117,7 @@ class Failure:
 
     def _failing(self, call, error):
         def maybe(*args, **kwargs):
-            if threading.current_thread() is threading.main_thread():
+            if calls.current() and threading.current_thread().name != "tqlite-upkeep":
                 self.left -= 1
                 if self.left == 0:
                     raise error

@@ -98,7 +98,8 @@ def test_one_module_knows_each_of_these():
     owners = {
         r"register_at_fork": {"forks.py"},
         r"ctypes\.CDLL|from_address": {"memory.py"},
-        r"fcntl\.lockf": {"locks.py"},
+        r"fcntl\.(lockf|F_SETLK)": {"byte_locks.py"},
+        r"sqlite3\.connect": {"connection.py"},
         r"\._words\b": {"extents.py"},
     }
     texts = {file: file.read_text() for file in (ROOT / "tqlite").rglob("*.py")}

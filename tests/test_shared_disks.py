@@ -15,7 +15,7 @@ from support import FORK, cli, column
 
 import tqlite
 from tqlite import crashpoints
-from tqlite.disk import appender, locks, mounts
+from tqlite.disk import appender, byte_locks, mounts
 from tqlite.engine import hosts
 
 
@@ -159,7 +159,8 @@ def test_a_dataset_on_another_host_finishes_while_the_writer_clears(start):
 
 
 def locks_stay_on_the_host():
-    locks.fcntl.lockf = lambda *_: None
+    byte_locks.try_to_take = lambda *_, **__: True
+    byte_locks.take = byte_locks.held_by_others = lambda *_: None
 
 
 @pytest.mark.parametrize("kind", ["shared-nolock", "shared"])

@@ -2,16 +2,15 @@
 
 import itertools
 import os
-import sqlite3
-import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tqlite.catalog import copying, reads
-from tqlite.catalog.connection import Database, explained
+from tqlite.catalog import reads
+from tqlite.catalog.connection import Database
+from tqlite.catalog.copying import Scratch
 from tqlite.disk.locks import Pin
 from tqlite.disk.reader import Reader
 from tqlite.engine import clearing, waiting
@@ -57,8 +56,7 @@ class Scan:
     def __init__(self, handle: Handle, wanted: Wanted) -> None:
         self._handle, self._reader, self._wanted = handle, handle.engine.reader, wanted
         self._read_pages: list[Batch] | None = None
-        self._catalog: Database | None = None
-        self._close_catalog: Callable[[], object] = lambda: None
+        self._catalog: Scratch | None = None
         with Pin(handle.path):  # Nothing is unlinked between reading the catalog and pinning.
             schemas, segments = handle.read(self._take_moment)
             reads_values = wanted.fields != [] or wanted.sort
@@ -88,8 +86,7 @@ class Scan:
         elif wanted.limit in range(reads.LARGE_PAGE) and not (wanted.where or wanted.sort):
             self._read_pages = list(_limited(self._walk(reads.within(db)), wanted.limit))
         else:
-            self._catalog = copying.detached_copy(db)
-            self._close_catalog = weakref.finalize(self, self._catalog.close)
+            self._catalog = Scratch.copy_of(db)
         return schemas, [segment.id for segment in reads.segments(db, "live > 0")]
 
     def _walk(self, read: reads.Read) -> Iterator[Batch]:
@@ -100,10 +97,7 @@ class Scan:
     def _read_copy(self, query: Callable[..., Any], *args: Any) -> Any:
         if self._catalog is None:
             raise ClosedError("this scan is closed")
-        try:
-            return query(self._catalog, *args)
-        except sqlite3.Error as error:
-            raise explained(error, self._handle.path) from error
+        return self._catalog.run(query, *args)
 
     def _paths(self, names: Sequence[FieldPath] | None) -> list[FieldPath]:
         """Those that the names select. "a.b" names a nested field too."""
@@ -174,10 +168,7 @@ class Scan:
         ids: dict[str, array[int]] = {}
         for page in self._pages():
             ids.setdefault(page.partition.name, array("q")).extend(dict.fromkeys(page.ids))
-        return sum(
-            clearing.clear(self._handle, name, reads.by_ids, each, self._version)
-            for name, each in ids.items()
-        )
+        return clearing.clear_by_ids(self._handle, ids, self._version)
 
     def save(self, path: str | os.PathLike[str], *, replace: bool = False) -> int:
         """Write `{key: {field: value}}` to a .pt file, or arrays named `key/field` to an .npz, and
@@ -202,7 +193,6 @@ class Scan:
         """Let go of the samples."""
         self._pin.release()
         self._read_pages = self._catalog = None
-        self._close_catalog()
 
     def __enter__(self) -> "Scan":
         return self

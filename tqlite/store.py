@@ -539,11 +539,12 @@ class Store:
             )
         chosen = handle.read(lambda db: reads.chosen_partitions(db, partition, kept=True))
         before = handle.read(reads.segment_totals)[1]
+        dropped = []
         if drop_cleared is not False and drop_cleared is not None:
             test = None if drop_cleared is True else compile_where(drop_cleared)
-            clearing.drop_kept(handle, chosen, test)
-        if max_cleared_bytes is not None:
-            clearing.trim_kept(handle, None if partition is None else chosen[0], max_cleared_bytes)
+            dropped = clearing.matching_kept(handle, chosen, test)
+        only = None if partition is None else chosen[0]
+        clearing.drop_kept(handle, dropped, only, max_cleared_bytes)
         handle.writer().upkeep.compact(compress, progress)
         return max(0, before - handle.read(reads.segment_totals)[1])
 

@@ -1,4 +1,4 @@
-"""A process's one connection to a catalog, its transactions and its statements.
+"""A connection to a catalog, its transactions and its statements.
 
 The `-wal` and `-shm` files stay in place when the last connection closes. With them SQLite can
 read a live or a crashed catalog without writing to anything.
@@ -11,13 +11,13 @@ import os
 import shutil
 import sqlite3
 import tempfile
-import threading
-import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tqlite.catalog import tables
-from tqlite.disk import files
+from tqlite.catalog.anchor import Anchor
+from tqlite.disk import byte_locks, calls, files, forks
 from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
 
 T = TypeVar("T")
@@ -26,9 +26,6 @@ Database = sqlite3.Connection
 WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", "copy"
 SIDE_FILES = ("-wal", "-shm")
 
-# What a read-only connection is told while a writer rebuilds the log's index.
-_PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
-_PATIENCE = 10.0
 _MOST_VARIABLES = 900  # Old SQLite builds allow 999 in a statement.
 CACHE_SIZE = -65536  # 64 MiB.
 
@@ -53,29 +50,45 @@ def _connect(path: str, mode: str) -> Database:
     )
 
 
+def temporary_database() -> Database:
+    return sqlite3.connect("", isolation_level=None, check_same_thread=False)
+
+
 def create(
     path: str, fill: Callable[[Database], object] = tables.create, *, side_files: bool = True
 ) -> None:
     """Make a catalog under a passing name, and give it its own once it is whole."""
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with contextlib.closing(_connect(draft, "mode=rwc")) as db:
+
+    def write() -> None:
+        with contextlib.closing(_connect(draft, WRITE)) as db:
             db.execute("PRAGMA synchronous = OFF")
             db.execute("PRAGMA journal_mode = OFF")
             fill(db)
             db.execute(f"PRAGMA journal_mode = {'WAL' if side_files else 'OFF'}").fetchall()
+
+    try:
+        files.allocate(draft, 0)  # SQLite would not let the group write, whatever the umask.
+        in_sqlite(path, write)
         files.sync_path(draft)
         if side_files:
             for suffix in SIDE_FILES:
-                files.Descriptor(path + suffix, os.O_WRONLY | os.O_CREAT)
+                files.allocate(path + suffix, 0)
         files.rename(draft, path)
-    except sqlite3.Error as error:
-        raise explained(error, path) from error
     finally:
         files.remove(draft)
 
 
-def explained(error: sqlite3.Error, path: str) -> TqliteError:
+@calls.shielded
+def in_sqlite(path: str, work: Callable[..., T], *args: Any) -> T:
+    """All use of SQLite goes through here. `path` is what an error is said to be about."""
+    try:
+        return forks.using_sqlite(work, *args)
+    except sqlite3.Error as error:
+        raise _explained(error, path) from error
+
+
+def _explained(error: sqlite3.Error, path: str) -> TqliteError:
     text = str(error)
     if "full" in text:
         return files.no_space("the catalog cannot grow", path)
@@ -86,109 +99,91 @@ def explained(error: sqlite3.Error, path: str) -> TqliteError:
     return DamagedError(f"the catalog {path} is damaged: {text}")
 
 
-class Catalog:
-    """Runs functions in transactions. They call no user code, and leave no row unfetched."""
+class Connection:
+    """To one catalog file, for one thread at a time. It closes when it is collected."""
 
-    def __init__(self, repair: Callable[[Database], None]) -> None:
-        self.lock = threading.Lock()
-        self._repair = repair
-        self._db: Database | None = None
-        self._file: CatalogFile | None = None
+    def __init__(self, file: CatalogFile, repair: Callable[[Database], None]) -> None:
+        self.file, self.closed = file, True
+        self._anchor: Anchor | None = None
         self._durable: bool | None = None
+        self.db = _private_copy(file.path) if file.mode == COPY else _connect(*file[:2])
+        self.closed = False
+        _connections.add(weakref.ref(self, _connections.discard))
+        try:
+            self.db.executescript(
+                "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
+                f"PRAGMA cache_size = {CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
+            )
+            tables.check(self.db, file.path)
+            if file.mode == COPY:
+                repair(self.db)
+            elif file.mode != FROZEN and byte_locks.belong_to_files():
+                self._anchor = Anchor(file.path)
+        except BaseException:
+            self.close()
+            raise
 
-    def read(self, file: CatalogFile, query: Callable[..., T], *args: Any) -> T:
-        """Run `query(db, *args)` on one consistent state."""
-        deadline = None
-        while True:
-            with self.lock:
-                try:
-                    return self._run(file, "BEGIN", query, args)
-                except sqlite3.Error as error:
-                    deadline = deadline or time.monotonic() + _PATIENCE
-                    passing = file.mode == READ and any(word in str(error) for word in _PASSING)
-                    if not passing or time.monotonic() > deadline:
-                        raise explained(error, file.path) from error
-                    self.disconnect()
-            time.sleep(0.002)
+    def intact(self) -> bool:
+        """Whether what it has read since this was last asked can be trusted."""
+        return not self.closed and (self._anchor is None or self._anchor.held())
 
-    def write(self, file: CatalogFile, change: Callable[[Database], T], *, durable: bool) -> T:
-        """Run and commit `change(db)`. The caller holds the commit lock.
+    def read(self, query: Callable[..., T], args: tuple[Any, ...]) -> T:
+        return self._run("BEGIN", query, args)
 
-        That lock spans the commit and the log's checkpoint, which SQLite before 3.51.3 needs in
-        order not to lose a commit (the WAL-reset bug). So nobody polls a busy database, either.
-        """
-        with self.lock:
-            try:
-                db = self._connected(file)
-                if durable != self._durable:
-                    db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-                    self._durable = durable
-                return self._run(file, "BEGIN IMMEDIATE", change, ())
-            except sqlite3.Error as error:
-                raise explained(error, file.path) from error
+    def write(self, change: Callable[[Database], T], durable: bool) -> T:
+        if durable != self._durable:
+            self.db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._durable = durable
+        return self._run("BEGIN IMMEDIATE", change, ())
 
-    def _run(
-        self, file: CatalogFile, begin: str, work: Callable[..., T], args: tuple[Any, ...]
-    ) -> T:
-        db = self._connected(file)
+    def _run(self, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+        db = self.db
         try:
             db.execute(begin)
             result = work(db, *args)
             db.execute("COMMIT")
             return result
         except BaseException:
-            db.rollback()
+            if not self.closed:
+                db.rollback()
             raise
 
-    def empty_log(self, file: CatalogFile, *, vacuum: bool = False) -> None:
-        """Empty the log, unless a reader needs it, and return free pages. Needs the commit lock."""
-        with self.lock:
-            try:
-                db = self._connected(file)
-                if vacuum:
-                    db.executescript("PRAGMA incremental_vacuum")
-                db.execute("PRAGMA busy_timeout = 0")
-                try:
-                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-                finally:
-                    db.execute("PRAGMA busy_timeout = 60000")
-            except sqlite3.Error as error:
-                raise explained(error, file.path) from error
-
-    def _connected(self, file: CatalogFile) -> Database:
-        if self._db is not None and file == self._file:
-            return self._db
-        self.disconnect()
-        db = _private_copy(file.path) if file.mode == COPY else _connect(*file[:2])
+    def empty_log(self, vacuum: bool) -> None:
+        if vacuum:
+            self.db.executescript("PRAGMA incremental_vacuum")
+        self.db.execute("PRAGMA busy_timeout = 0")
         try:
-            db.executescript(
-                "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
-                f"PRAGMA cache_size = {CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
-            )
-            tables.check(db, file.path)
-            if file.mode == COPY:
-                self._repair(db)
-        except BaseException:
-            _close(db, file)
-            raise
-        self._db, self._file, self._durable = db, file, None
-        return db
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        finally:
+            self.db.execute("PRAGMA busy_timeout = 60000")
 
-    def disconnect(self) -> None:
-        """Close the connection until the next use. The caller holds `lock`."""
-        db, self._db = self._db, None
-        if db is not None and self._file is not None:
-            _close(db, self._file)
+    def close(self) -> None:
+        """Without emptying and removing the log, as a last writer would outside our lock."""
+        if self.closed:
+            return
+        with contextlib.ExitStack() as stack, contextlib.suppress(sqlite3.Error):
+            if self.file.mode == WRITE and self._anchor is None:  # An anchor is such a witness.
+                witness = stack.enter_context(
+                    contextlib.closing(_connect(self.file.path, "mode=ro"))
+                )
+                stack.callback(self.db.close)
+                witness.execute("PRAGMA user_version").fetchall()
+        self.db.close()
+        self._anchor, self.closed = None, True
+
+    __del__ = close
 
 
-def _close(db: Database, file: CatalogFile) -> None:
-    """Close without emptying and removing the log, as a last writer would outside our lock."""
-    with contextlib.ExitStack() as stack, contextlib.suppress(sqlite3.Error):
-        if file.mode == WRITE:
-            witness = stack.enter_context(contextlib.closing(_connect(file.path, "mode=ro")))
-            stack.callback(db.close)
-            witness.execute("PRAGMA user_version").fetchall()
-    db.close()
+_connections: set["weakref.ref[Connection]"] = set()
+
+
+def _close_all() -> None:
+    for reference in list(_connections):
+        if connection := reference():
+            connection.close()
+
+
+forks.disconnectors.append(_close_all)
 
 
 def _private_copy(path: str) -> Database:
@@ -197,7 +192,7 @@ def _private_copy(path: str) -> Database:
         shutil.copyfile(path, f"{scratch}/db")
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(f"{path}-wal", f"{scratch}/db-wal")
-        private = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        private = temporary_database()
         with contextlib.closing(_connect(f"{scratch}/db", WRITE)) as copy:
             copy.backup(private)
     return private

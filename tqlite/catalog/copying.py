@@ -1,26 +1,43 @@
 """Copying a catalog's contents: out to a checkpoint, and from one back into a live catalog."""
 
 import json
-import sqlite3
 import uuid
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import CACHE_SIZE, Database
+from tqlite.catalog.connection import CACHE_SIZE, Database, in_sqlite, temporary_database
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.values.batch import Batch
 
+T = TypeVar("T")
 
-def detached_copy(db: Database) -> Database:
-    """The state that `db` sees, in a temporary database that vanishes when closed."""
-    copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-    db.execute("PRAGMA cache_size = -2048")  # Or the pages would pile up in this process.
-    try:
-        db.backup(copy)
-    finally:
-        db.execute(f"PRAGMA cache_size = {CACHE_SIZE}")
-    return copy
+_SCRATCH = "$TMPDIR"
+
+
+class Scratch:
+    """A temporary database, which vanishes when it is collected."""
+
+    def __init__(self) -> None:
+        self._db = in_sqlite(_SCRATCH, temporary_database)
+        weakref.finalize(self, in_sqlite, _SCRATCH, self._db.close).atexit = False
+
+    @classmethod
+    def copy_of(cls, db: Database) -> "Scratch":
+        """The state that `db` sees."""
+        copy = cls()
+        db.execute("PRAGMA cache_size = -2048")  # Or the pages would pile up in this process.
+        try:
+            copy.run(db.backup)
+        finally:
+            db.execute(f"PRAGMA cache_size = {CACHE_SIZE}")
+        return copy
+
+    def run(self, work: Callable[..., T], *args: Any) -> T:
+        """Returns `work(db, *args)`."""
+        return in_sqlite(_SCRATCH, work, self._db, *args)
 
 
 def make_independent(changes: Changes) -> None:
@@ -31,7 +48,7 @@ def make_independent(changes: Changes) -> None:
 
 
 def replace_all(
-    changes: Changes, source: Database, segments: Mapping[int, int], shift: int
+    source: Database, changes: Changes, segments: Mapping[int, int], shift: int
 ) -> None:
     """Replace every sample, task and view by the source's.
 

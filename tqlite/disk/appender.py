@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from tqlite.disk import files, threads
+from tqlite.disk import calls, files, threads
 from tqlite.disk.locks import Locks, check_identity
 from tqlite.values.extents import Bytes
 
@@ -37,6 +37,7 @@ class Segment:
         self._failure: OSError | None = None
         self.retired = False  # After any I/O error, nothing more is appended.
 
+    @calls.shielded
     def sync(self, end: int) -> None:
         with self._syncing:
             # After a failed sync the kernel has dropped the pages, and a second one would succeed.

@@ -1,39 +1,134 @@
-"""The one fork hook. Its steps run in a fixed order, and each runs whatever the others raise."""
+"""The one fork hook. Its steps run in a fixed order, and each runs whatever the others raise.
+
+SQLite must not cross a fork. The child would inherit its mutexes as other threads held them, and
+hang, and its table of file locks without the locks, and lose commits. So a fork waits until no
+thread is in SQLite, and closes every connection to a catalog.
+"""
 
 import enum
 import logging
 import os
+import threading
+import time
 from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("tqlite")
 
+_PAUSE = 0.0005
+
 
 class Stage(enum.IntEnum):
-    """After a fork the steps run in this order, and before one in the reverse."""
+    """The steps in a child run in this order."""
 
+    THREADS = enum.auto()
+    COLLECTOR = enum.auto()
     LOCKS = enum.auto()
     MEMORY = enum.auto()
-    THREADS = enum.auto()
     ENGINES = enum.auto()
     CURRENT_STORE = enum.auto()
     DATASETS = enum.auto()
 
 
 before: dict[Stage, Callable[[], object]] = {}
-in_parent: dict[Stage, Callable[[], object]] = {}
 in_child: dict[Stage, Callable[[], object]] = {}
+disconnectors: list[Callable[[], object]] = []
+
+# Threads, by id. Sets and not locks, because an interrupted step must be safe to take again.
+_forking: set[int] = set()
+_in_sqlite: set[int] = set()
+
+_pid, _main = os.getpid(), threading.main_thread().ident
 
 
-def _run(steps: dict[Stage, Callable[[], object]], *, reverse: bool = False) -> None:
-    for stage in sorted(steps, reverse=reverse):
+def in_main_thread() -> bool:
+    if _pid != os.getpid():  # A handler has run before the hook, or has cut it short.
+        _start_child()
+    return threading.get_ident() == _main
+
+
+def using_sqlite(work: Callable[..., T], *args: Any) -> T:
+    """`work` must not wait for a thread that has yet to come through here."""
+    thread = threading.get_ident()
+    if thread in _in_sqlite:
+        return work(*args)
+    try:
+        _enter_sqlite(thread)
+        result = work(*args)
+        _in_sqlite.discard(thread)  # Twice, since an interrupt can skip either.
+        return result
+    finally:
+        _in_sqlite.discard(thread)
+
+
+def _enter_sqlite(thread: int) -> None:
+    _in_sqlite.add(thread)
+    while _forking and thread not in _forking:
+        _in_sqlite.discard(thread)
+        time.sleep(_PAUSE)
+        _in_sqlite.add(thread)
+
+
+def stepping_aside(work: Callable[..., T], *args: Any) -> T:
+    """For a handler or a finalizer, which may have interrupted this thread's own read or fork."""
+    thread = threading.get_ident()
+    forking, reading = thread in _forking, thread in _in_sqlite
+    if not (forking or reading):
+        return work(*args)
+    try:
+        _resume_sqlite()
+        return work(*args)
+    finally:
+        if forking:
+            _stop_sqlite()
+        if reading:
+            _enter_sqlite(thread)
+
+
+def _stop_sqlite() -> None:
+    thread = threading.get_ident()
+    _forking.add(thread)
+    _in_sqlite.discard(thread)
+    _wait_for_sqlite()
+    _in_sqlite.add(thread)  # Another thread may be forking too.
+    for disconnect in disconnectors:
+        disconnect()
+    _in_sqlite.discard(thread)
+    _wait_for_sqlite()
+
+
+def _wait_for_sqlite() -> None:
+    while _in_sqlite:
+        time.sleep(_PAUSE)
+
+
+def _resume_sqlite() -> None:
+    _in_sqlite.discard(threading.get_ident())
+    _forking.discard(threading.get_ident())
+
+
+def _start_child() -> None:
+    global _pid, _main
+    if _pid != os.getpid():
+        _main = threading.get_ident()
+        _forking.clear()
+        _in_sqlite.clear()
+        _run(in_child)
+        _pid = os.getpid()
+
+
+def _run(steps: dict[Stage, Callable[[], object]]) -> None:
+    for stage in sorted(steps):
         try:
             steps[stage]()
         except Exception:
             log.exception("tqlite: the step %s of a fork failed", stage.name)
 
 
-os.register_at_fork(
-    before=lambda: _run(before, reverse=True),
-    after_in_parent=lambda: _run(in_parent),
-    after_in_child=lambda: _run(in_child),
-)
+for _ in range(2):  # Ctrl-C can cut a hook short, and Python forks all the same.
+    os.register_at_fork(
+        before=_stop_sqlite, after_in_parent=_resume_sqlite, after_in_child=_start_child
+    )
+os.register_at_fork(before=lambda: _run(before))

@@ -1,40 +1,51 @@
-"""All locking between processes: byte ranges of one file, which the kernel frees at a death.
+"""All locking between processes: byte ranges of a store's marker file.
 
-`lockf` locks belong to the process, and closing any descriptor of the file drops all of them. So a
-process has one `Locks` a store, and remembers itself what its own threads hold.
+A process has one `Locks` a store, with one descriptor, and remembers itself what its threads hold.
 """
 
+import contextlib
 import errno
-import fcntl
+import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
-from tqlite.disk import forks
+from tqlite.disk import byte_locks, calls, forks, mutex
+from tqlite.disk.byte_locks import EXCLUSIVE, SHARED
+from tqlite.disk.files import Descriptor
+from tqlite.disk.mutex import Mutex
 from tqlite.errors import StoreNotFoundError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MARKER = "tqlite.store"
 
-_JOB = 4
+_COMMIT, _COMPACTION, _TASKS, _BUFFERS, _JOB = (n * mutex.ROOM for n in range(5))
 _SPAN = 1 << 32
-_APPENDING, _PINNED, _ATTACHED = _SPAN, 2 * _SPAN, 3 * _SPAN
+_APPENDING, _PINNED, _ATTACHED, _PRESENT = (n * _SPAN for n in range(1, 5))
 
-_open: dict[tuple[int, int], "Locks"] = {}
-_guard = threading.RLock()  # Reentrant: the collector can release a pin at any point.
+Identity = tuple[int, int]
+Address = tuple[int, Identity]
+
+_open: dict[Address, "Locks"] = {}
+_guard = threading.RLock()  # Reentrant: a pin is released wherever its last reference goes.
 
 
-def identity_of(directory: str) -> tuple[int, int]:
-    """No other store gets it while this process holds the marker open."""
+def identity_of(directory: str) -> Identity:
+    """No new store gets it while this process holds the marker open."""
     status = os.stat(f"{directory}/{MARKER}")
     return status.st_dev, status.st_ino
 
 
-def check_identity(directory: str, identity: tuple[int, int]) -> None:
+def address_of(directory: str) -> Address:
+    """It tells open stores apart, even those whose markers are links to one file."""
+    return os.stat(directory).st_ino, identity_of(directory)
+
+
+def check_identity(directory: str, identity: Identity) -> None:
     """Files are reached by path, and those of another store must never be read or removed."""
     try:
         if identity_of(directory) == identity:
@@ -46,160 +57,176 @@ def check_identity(directory: str, identity: tuple[int, int]) -> None:
     )
 
 
-def _take(fd: int, mode: int, start: int, length: int = 1) -> None:
-    while True:
-        try:
-            fcntl.lockf(fd, mode, length, start)
-            return
-        except OSError as error:
-            if error.errno != errno.EDEADLK:  # The kernel takes two threads for one waiter.
-                raise
-            time.sleep(0.001)
+def _guarded(function: Callable[P, T]) -> Callable[P, T]:
+    @calls.shielded
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _guard:
+            return function(*args, **kwargs)
 
-
-def _try(fd: int, mode: int, start: int, length: int = 1) -> bool:
-    try:
-        fcntl.lockf(fd, mode | fcntl.LOCK_NB, length, start)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
-class Mutex:
-    """One holder among all threads of all processes."""
-
-    def __init__(self, fd: int, byte: int) -> None:
-        self._fd, self._byte = fd, byte
-        self.threads = threading.Lock()
-
-    def run(self, work: Callable[[], T], *, if_busy: Callable[[], T] | None = None) -> T:
-        """Do the work under the lock. With `if_busy`, that runs in place of waiting for it.
-
-        It is no context manager, because Ctrl-C can cut a Python `__exit__` short.
-        """
-        if if_busy and self.threads.locked():
-            return if_busy()
-        with self.threads:
-            try:
-                if if_busy is None:
-                    _take(self._fd, fcntl.LOCK_EX, self._byte)
-                elif not _try(self._fd, fcntl.LOCK_EX, self._byte):
-                    return if_busy()
-                return work()
-            finally:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._byte)
+    return call
 
 
 class Locks:
-    """This process's locks on one store."""
+    """This process's locks on one store. Unless they are `supported`, nobody seems to hold any."""
 
-    def __init__(self, path: str, identity: tuple[int, int]) -> None:
-        self.identity = identity
-        try:
-            self._fd, self.writable = os.open(path, os.O_RDWR), True
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                raise
-            self._fd, self.writable = os.open(path, os.O_RDONLY), False  # Enough for shared locks.
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self.address = address_of(directory)
+        self.identity = self.address[1]
+        self._presence = _PRESENT + self.address[0] % _SPAN
+        self.writable = self.supported = True
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._start_empty()
+        self._file()
 
     def _start_empty(self) -> None:
-        self.commit = Mutex(self._fd, 0)
-        self.compaction = Mutex(self._fd, 1)
-        self.tasks = Mutex(self._fd, 2)
-        self.buffers = Mutex(self._fd, 3)
+        def named(start: int, name: str) -> Mutex:
+            return Mutex(self._file, start, f"the {name} lock of {self._directory}")
+
+        self._opened: Descriptor | None = None
+        self.commit = named(_COMMIT, "commit")
+        self.compaction = named(_COMPACTION, "compaction")
+        self.tasks = named(_TASKS, "task queues'")
+        self.buffers = named(_BUFFERS, "buffers'")
         self._attached = self._in_job = False
         self._appending: set[int] = set()
         self._pins: dict[object, frozenset[int] | None] = {}
 
+    def _file(self) -> Descriptor:
+        return self._opened or self._open_file()
+
+    @_guarded
+    def _open_file(self) -> Descriptor:
+        if self._opened:
+            return self._opened
+        check_identity(self._directory, self.identity)
+        path = f"{self._directory}/{MARKER}"
+        try:
+            file = Descriptor(path, os.O_RDWR)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            file, self.writable = Descriptor(path), False  # Enough for shared locks.
+        try:
+            byte_locks.take(file.fd, SHARED, self._presence)
+        except OSError as error:
+            if error.errno not in byte_locks.UNSUPPORTED:
+                raise
+            self.supported = False
+        self._opened = file
+        return file
+
     @classmethod
+    @_guarded
     def of(cls, directory: str, user: object) -> "Locks":
         """The store's locks, open for as long as `user` lives or until it leaves."""
-        path = os.path.join(directory, MARKER)
-        identity = identity_of(directory)
-        with _guard:
-            if identity not in _open:
-                _open[identity] = cls(path, identity)
-            _open[identity]._users.add(user)
-            _close_unused()
-            return _open[identity]
+        while (address := address_of(directory)) not in _open:
+            with contextlib.suppress(StoreNotFoundError):  # Its marker was just made its own.
+                locks = cls(directory)
+                _open[locks.address] = locks
+        _open[address]._users.add(user)
+        _close_unused()
+        return _open[address]
 
+    @_guarded
     def leave(self, user: object) -> None:
-        with _guard:
-            self._users.discard(user)
-            _close_unused()
+        self._users.discard(user)
+        _close_unused()
 
-    def _others_hold(self, probe: int, start: int, length: int = 1) -> bool:
-        if not _try(self._fd, probe, start, length):
-            return True
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, length, start)
-        return False
+    def _others_hold(self, excluding: int, start: int, length: int = 1) -> bool:
+        """Whether they hold what excludes a lock of that kind."""
+        if not self.supported:
+            return False
+        return byte_locks.held_by_others(self._file().fd, excluding, start, length) is not None
 
+    def _release(self, start: int, length: int = 1) -> None:
+        if self._opened and self.supported:
+            byte_locks.release(self._opened.fd, start, length)
+
+    @_guarded
+    def if_sole_user(self, work: Callable[[], object]) -> None:
+        """Do the work if nothing else has this directory open, and keep others out meanwhile."""
+        file = self._file()
+        if len(self._users) == 1 and byte_locks.try_to_take(file.fd, EXCLUSIVE, self._presence):
+            try:
+                work()
+            finally:
+                byte_locks.take(file.fd, SHARED, self._presence)
+
+    @_guarded
+    def used_for_another_directory(self) -> bool:
+        after = self._presence + 1
+        ranges = [(_PRESENT - 1, after - _PRESENT), (after, _SPAN)]
+        return any(self._others_hold(EXCLUSIVE, *each) for each in ranges)
+
+    @_guarded
     def attach(self) -> None:
         """Show that a writer is alive, by a byte of its own that a read-only process can probe."""
-        with _guard:
-            while not self._attached:
-                byte = _ATTACHED + int.from_bytes(os.urandom(4), "little")
-                self._attached = _try(self._fd, fcntl.LOCK_EX, byte)
+        while not self._attached:
+            byte = _ATTACHED + int.from_bytes(os.urandom(4), "little")
+            self._attached = byte_locks.try_to_take(self._file().fd, EXCLUSIVE, byte)
 
+    @_guarded
     def detach(self) -> None:
-        with _guard:
-            self._attached = False
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, _SPAN, _ATTACHED)
+        self._attached = False
+        self._release(_ATTACHED, _SPAN)
 
+    @_guarded
     def writer_alive(self) -> bool:
-        with _guard:
-            return self._attached or self._others_hold(fcntl.LOCK_SH, _ATTACHED, _SPAN)
+        return self._attached or self._others_hold(SHARED, _ATTACHED, _SPAN)
 
     def join_job(self) -> None:
         """Show that this process depends on the settings of the task queues."""
         if not self._in_job:
-            with _guard:
-                _take(self._fd, fcntl.LOCK_SH, _JOB)
-                self._in_job = True
+            self._join_job()
 
+    @_guarded
+    def _join_job(self) -> None:
+        byte_locks.take(self._file().fd, SHARED, _JOB)
+        self._in_job = True
+
+    @_guarded
     def leave_job(self) -> None:
-        with _guard:
-            self._in_job = False
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _JOB)
+        self._in_job = False
+        self._release(_JOB)
 
+    @_guarded
     def job_alive(self) -> bool:
-        with _guard:
-            return self._in_job or self._others_hold(fcntl.LOCK_EX, _JOB)
+        return self._in_job or self._others_hold(EXCLUSIVE, _JOB)
 
+    @_guarded
     def start_appending(self, segment: int) -> None:
-        with _guard:
-            self._appending.add(segment)
-            _take(self._fd, fcntl.LOCK_EX, _APPENDING + segment)
+        self._appending.add(segment)
+        byte_locks.take(self._file().fd, EXCLUSIVE, _APPENDING + segment)
 
+    @_guarded
     def stop_appending(self, segment: int) -> None:
-        with _guard:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _APPENDING + segment)
-            self._appending.discard(segment)
+        self._release(_APPENDING + segment)
+        self._appending.discard(segment)
 
+    @_guarded
     def appending(self, segment: int) -> bool:
         """Whether the segment may still grow, or holds a put that is not yet committed."""
-        with _guard:
-            by_us = segment in self._appending
-            return by_us or self._others_hold(fcntl.LOCK_SH, _APPENDING + segment)
+        return segment in self._appending or self._others_hold(SHARED, _APPENDING + segment)
 
+    @_guarded
     def pinned(self, segment: int) -> bool:
-        with _guard:
-            by_us = any(pin is None or segment in pin for pin in list(self._pins.values()))
-            return by_us or self._others_hold(fcntl.LOCK_EX, _PINNED + segment)
+        by_us = any(pin is None or segment in pin for pin in list(self._pins.values()))
+        return by_us or self._others_hold(EXCLUSIVE, _PINNED + segment)
 
+    @_guarded
     def _pin(self, token: object, segments: frozenset[int] | None) -> None:
-        with _guard:
+        if self.supported:
             self._pins[token] = segments
-            _take(self._fd, fcntl.LOCK_SH, _PINNED, _SPAN)
+            byte_locks.take(self._file().fd, SHARED, _PINNED, _SPAN)
             self._unlock_unpinned()
 
+    @_guarded
     def _unpin(self, token: object) -> None:
-        with _guard:
-            if token in self._pins:
-                del self._pins[token]
-                self._unlock_unpinned()
+        if token in self._pins:
+            del self._pins[token]
+            self._unlock_unpinned()
 
     def _unlock_unpinned(self) -> None:
         kept: set[int] = set()
@@ -210,7 +237,7 @@ class Locks:
         start = 0
         for segment in (*sorted(kept), _SPAN):
             if segment > start:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN, segment - start, _PINNED + start)
+                self._release(_PINNED + start, segment - start)
             start = segment + 1
 
 
@@ -220,10 +247,12 @@ class Pin:
     Pin everything, read the catalog, pin the segments that the rows use, and release the first pin.
     """
 
+    @calls.shielded
     def __init__(self, directory: str, segments: Iterable[int] | None = None) -> None:
         self._locks = Locks.of(directory, self)
         self._token = object()
-        self._unpin = weakref.finalize(self, self._locks._unpin, self._token)
+        self._finalizer = weakref.finalize(self, self._locks._unpin, self._token)
+        self._finalizer.atexit = False  # A later exit handler may still read.
         self._locks._pin(
             self._token,
             None if segments is None else frozenset(n for n in segments if 0 <= n < _SPAN),
@@ -232,25 +261,32 @@ class Pin:
     def __enter__(self) -> "Pin":
         return self
 
+    @calls.shielded
     def release(self, *_: object) -> None:
-        self._unpin()
+        self._finalizer.detach()
+        self._locks._unpin(self._token)
         self._locks.leave(self)
 
     __exit__ = release
 
 
 def _close_unused() -> None:
-    for identity, locks in list(_open.items()):
-        if not locks._users and _open.get(identity) is locks:
-            del _open[identity]
+    for address, locks in list(_open.items()):
+        if not locks._users and _open.get(address) is locks:
+            del _open[address]
             locks._pins.clear()
-            os.close(locks._fd)
+            with contextlib.suppress(OSError):  # A child that is starting may share the file.
+                locks._release(0, 0)
+            locks._opened = None
 
 
 def _forget_in_child() -> None:
+    """It shares its parent's open files, and with them locks that must end with the parent."""
     global _guard
     _guard = threading.RLock()
     for locks in _open.values():
+        if locks._opened:
+            locks._opened.close()
         locks._start_empty()
 
 

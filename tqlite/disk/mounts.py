@@ -38,12 +38,12 @@ def classify(filesystem: str, options: set[str]) -> str:
     return "shared" if sound and not options & _LOCKS_STAY_ON_HOST else "shared-nolock"
 
 
-def mount_of(directory: str) -> Mount:
+def mount_of(directory: str, *, has_locks: bool = True) -> Mount:
     """Describe the mount that holds a directory, given by its real path."""
     kind = os.environ.get("TQLITE_DISK") or _detect(directory)
     if kind not in KINDS:
         raise InvalidInputError(f"TQLITE_DISK is {kind!r}; use one of {', '.join(KINDS)}")
-    return Mount(kind, f"{_boot()}/{os.stat(directory).st_dev}")
+    return Mount(kind if has_locks else "shared-nolock", f"{_boot()}/{os.stat(directory).st_dev}")
 
 
 def _boot() -> str:

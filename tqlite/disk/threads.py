@@ -1,10 +1,16 @@
-"""The threads that share large copies, checksums and syncs."""
+"""Helper threads: for large copies, checksums and syncs, and for the main thread's calls.
 
+A signal handler may interrupt any line here, raise, or call in again. `concurrent.futures` and
+`threading.Thread` take locks in Python that would then be left held, so neither is used.
+"""
+
+import _thread
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from tqlite.disk import forks
 
@@ -13,30 +19,92 @@ T = TypeVar("T")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 COUNT = min(_CORES, 8)  # More do not add memory bandwidth.
 
+TICK = 0.1  # Seconds that a wait lasts at most, before it looks whether to go on.
+_MOST_IDLE = COUNT + 2
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(COUNT + 2, "tqlite-io")
-
-
-forks.in_child[forks.Stage.THREADS] = _pool.cache_clear  # An inherited pool has no threads.
+_idle: list["SimpleQueue[Job[Any]]"] = []  # The inboxes of the helpers that have nothing to do.
+forks.in_child[forks.Stage.THREADS] = _idle.clear
 
 
-def start(work: Callable[..., T], *args: Any) -> "Future[T]":
-    try:
-        return _pool().submit(work, *args)
-    except RuntimeError:  # The interpreter is exiting, and an exit handler still uses the store.
-        done: Future[T] = Future()
-        done.set_result(work(*args))
-        return done
+class Job(Generic[T]):
+    """Work for another thread, with one thread that waits for it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = [work]
+        self._outcome: list[tuple[Any, BaseException | None]] = []
+        self._errands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.finished = False
+
+    def start(self) -> "Job[T]":
+        """In a helper of its own, since it may be what the others are waiting for."""
+        if sys.is_finalizing():  # No other thread runs again.
+            self.run()
+            return self
+        try:
+            _idle.pop().put(self)
+        except IndexError:
+            inbox: SimpleQueue[Job[Any]] = SimpleQueue()
+            inbox.put(self)
+            try:
+                _thread.start_new_thread(_serve, (inbox,))
+            except RuntimeError:  # The interpreter is exiting, or a limit allows no more threads.
+                self.run()
+        return self
+
+    def run(self, before_reporting: Callable[[], object] = lambda: None) -> None:
+        try:
+            self._outcome.append((self._work.pop()(), None))
+        except BaseException as error:  # Raised in the thread that waits.
+            self._outcome.append((None, error))
+        before_reporting()
+        self.finished = True
+        self._errands.put(None)
+
+    def ask_waiter(self, errand: Callable[[], object]) -> None:
+        """Have the thread that waits for this job do something."""
+        self._errands.put(errand)
+
+    def result(self, each_tick: Callable[[], object] = lambda: None) -> T:
+        """Wait for it, once."""
+        while True:
+            try:
+                errand = self._errands.get(timeout=TICK)
+            except Empty:
+                errand = each_tick
+            if errand is None:
+                break
+            errand()
+        value, error = self._outcome.pop()
+        try:
+            if error is not None:
+                raise error
+            return value
+        finally:
+            del error  # Its traceback holds this frame, and a cycle would keep what both hold.
+
+
+def _serve(inbox: "SimpleQueue[Job[Any]]") -> None:
+    staying = True
+
+    def offer_again() -> None:
+        """Before the job's waiter wakes, so that its next job finds this thread, still warm."""
+        nonlocal staying
+        if staying := len(_idle) < _MOST_IDLE:
+            _idle.append(inbox)
+
+    while staying:
+        inbox.get().run(offer_again)
+
+
+def start(work: Callable[..., T], *args: Any) -> Job[T]:
+    return Job(functools.partial(work, *args)).start()
 
 
 def share(work: Callable[[Sequence[Any]], T], jobs: Sequence[Any]) -> list[T]:
-    """Run `work` on consecutive shares of `jobs`, the first of them in this thread."""
+    """Run `work` on consecutive shares of `jobs`, the first of them in this thread.
+
+    If that raises, the others finish unwatched, so a share must itself hold the memory it uses.
+    """
     step = -(-len(jobs) // COUNT)
     others = [start(work, jobs[at : at + step]) for at in range(step, len(jobs), step)]
-    try:
-        first = work(jobs[:step])
-    finally:
-        rest = [other.result() for other in others]
-    return [first, *rest]
+    return [work(jobs[:step]), *(other.result() for other in others)]

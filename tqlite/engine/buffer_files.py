@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
-from tqlite.disk import files
+from tqlite.disk import calls, files
 from tqlite.disk.memory import map_file
 from tqlite.errors import DamagedError
 from tqlite.values.names import FieldPath, shown
@@ -126,8 +126,9 @@ def add_fields(
             files.sync_path(path)
         _sync_folder(engine.path, new)
         crashpoints.reached("buffer:allocated")
+        calls.commit_point()
         engine.commit(lambda changes: changes.set_note(KIND, partition, new))
-    except OSError:
+    except (OSError, calls.Cancelled):
         for path in paths:
             files.remove(path)
         raise

@@ -15,8 +15,9 @@ from tqlite import crashpoints
 from tqlite.catalog import connection, copying, reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
+from tqlite.catalog.copying import Scratch
 from tqlite.catalog.reads import SegmentUsage
-from tqlite.disk import files
+from tqlite.disk import calls, files
 from tqlite.disk.files import segment_path
 from tqlite.disk.locks import MARKER, Pin
 from tqlite.engine import buffer_files, directory
@@ -34,13 +35,16 @@ METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
 
 
 def save(handle: Handle, target: Any, metadata: Any) -> None:
-    target = directory.real_path(target)
-    metadata = _as_json(metadata)
+    _save(handle, directory.real_path(target), _as_json(metadata))
+
+
+@calls.shielded
+def _save(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
         raise InvalidInputError(
             f"the checkpoint {target!r} must lie outside the store, and not around it"
         )
-    replacing = os.path.exists(target) and (not os.path.isdir(target) or bool(os.listdir(target)))
+    replacing = os.path.exists(target) and not directory.is_empty(target)
     if replacing and not (directory.is_store(target) and os.path.exists(f"{target}/{METADATA}")):
         raise AlreadyExistsError(
             f"{target!r} exists and is no checkpoint; choose another directory"
@@ -49,11 +53,13 @@ def save(handle: Handle, target: Any, metadata: Any) -> None:
     try:
         _write(handle.engine, draft, metadata)
         crashpoints.reached("checkpoint:written")
+        calls.commit_point()
         if replacing:  # Two directories cannot be swapped atomically everywhere; a commit can.
             with contextlib.closing(Handle(target, Options())) as old:
                 load(old, draft, as_checkpoint=True)
             files.rename(f"{draft}/{METADATA}", f"{target}/{METADATA}")
         else:
+            files.remove(f"{target}/{directory.FINDER_FILE}")
             files.rename(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -97,31 +103,37 @@ def _new_draft(target: str) -> str:
 
 def _write(engine: Engine, draft: str, metadata: dict[str, Any]) -> None:
     engine.appender.seal()
-    with Pin(engine.path), contextlib.closing(engine.read(copying.detached_copy)) as copy:
-        for segment in reads.segments(copy):
+    with Pin(engine.path):
+        copy = engine.read(Scratch.copy_of)
+        for segment in copy.run(reads.segments):
             if segment.live:
                 _share(engine, segment, segment_path(draft, segment.id))
-        changes = Changes(copy, durable=True)
-        for partition, buffer in _copy_buffers(engine, copy, draft).items():
+    buffers = _copy_buffers(engine, copy, draft)
+
+    def make_checkpoint(db: Database) -> None:
+        changes = Changes(db, durable=True)
+        for partition, buffer in buffers.items():
             changes.set_note(buffer_files.KIND, partition, buffer)
         origin = {"store": changes.state.store, "next_sample": changes.next_sample}
         changes.set_note(KIND, "", {**origin, "metadata": metadata})
         copying.make_independent(changes)
         changes.finish()
-        files.allocate(f"{draft}/{MARKER}", 0)
-        with open(f"{draft}/{METADATA}", "w") as file:
-            json.dump({"storage_saved": True, "user_metadata": metadata}, file, indent=2)
-        for name in (METADATA, "segments"):
-            files.sync_path(f"{draft}/{name}")
-        connection.create(directory.catalog_path(draft, 0), copy.backup)
+        connection.create(directory.catalog_path(draft, 0), db.backup)
+
+    files.allocate(f"{draft}/{MARKER}", 0)
+    with open(f"{draft}/{METADATA}", "w") as file:
+        json.dump({"storage_saved": True, "user_metadata": metadata}, file, indent=2)
+    for name in (METADATA, "segments"):
+        files.sync_path(f"{draft}/{name}")
+    copy.run(make_checkpoint)
 
 
 def _copy_buffers(
-    engine: Engine, db: Database, target: str
+    engine: Engine, catalog: Scratch, target: str
 ) -> dict[str, buffer_files.Record | None]:
     """The record of each copy, or None for a buffer that was deleted meanwhile."""
     copies: dict[str, buffer_files.Record | None] = {}
-    for partition, buffer in buffer_files.records(db).items():
+    for partition, buffer in catalog.run(buffer_files.records).items():
         try:
             copies[partition] = buffer_files.copy(engine.path, buffer, target)
         except FileNotFoundError:
@@ -132,6 +144,7 @@ def _copy_buffers(
 
 
 def _share(engine: Engine, segment: SegmentUsage, target: str) -> None:
+    calls.check()
     source = segment_path(engine.path, segment.id)
     if engine.reader.size(segment.id) < segment.size:
         raise DamagedError(
@@ -147,6 +160,7 @@ def _share(engine: Engine, segment: SegmentUsage, target: str) -> None:
     files.sync_path(target)
 
 
+@calls.shielded
 def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[str, Any]:
     """Replace the store's state, and return the checkpoint's metadata."""
     engine = handle.writer()
@@ -157,8 +171,8 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
             raise InvalidInputError(f"{handle.path!r} cannot be loaded into itself")
         stack.callback(engine.upkeep.tidy)
         stack.enter_context(Pin(other.path))
-        source = stack.enter_context(contextlib.closing(other.read(copying.detached_copy)))
-        live = [segment for segment in reads.segments(source) if segment.live]
+        source = other.read(Scratch.copy_of)
+        live = [segment for segment in source.run(reads.segments) if segment.live]
         numbers = engine.new_segments(len(live))
         for number in numbers:
             stack.callback(engine.locks.stop_appending, number)
@@ -166,7 +180,7 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
             files.remove(segment_path(engine.path, number))  # An orphan of a power cut.
             _share(other, segment, segment_path(engine.path, number))
         files.sync_path(f"{engine.path}/segments")
-        note = reads.note(source, KIND, "") or {}
+        note = source.run(reads.note, KIND, "") or {}
         renumbered = dict(zip((segment.id for segment in live), numbers, strict=True))
 
         def replace() -> None:
@@ -183,18 +197,19 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
 
 
 def _replacement(
-    source: Database,
+    source: Scratch,
     segments: dict[int, int],
     buffers: dict[str, Any],
     note: dict[str, Any],
     as_checkpoint: bool,
 ) -> Callable[[Changes], None]:
     def change(changes: Changes) -> None:
+        calls.commit_point()
         # An id never comes to mean another sample: only a store's own samples keep theirs.
-        saved = reads.state(source)
+        saved = source.run(reads.state)
         origin = note.get("store"), note.get("next_sample")
         same_ids = as_checkpoint or origin == (changes.state.store, saved.next_sample)
-        copying.replace_all(changes, source, segments, 0 if same_ids else changes.next_sample)
+        source.run(copying.replace_all, changes, segments, 0 if same_ids else changes.next_sample)
         for partition in {*buffer_files.records(changes.db), *buffers}:
             changes.set_note(buffer_files.KIND, partition, buffers.get(partition))
         if as_checkpoint:

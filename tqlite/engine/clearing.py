@@ -3,7 +3,8 @@
 import errno
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.tables import KEPT
+from tqlite.disk import calls
 from tqlite.engine.engine import Handle
 from tqlite.errors import DiskError
 from tqlite.values.batch import ID_BITS, Batch, Partition
@@ -31,6 +33,7 @@ def _write_in_parts(handle: Handle, change: Callable[[Any, Changes], int], items
     return sum(_write_in_parts(handle, change, part) for part in (items[:half], items[half:]))
 
 
+@calls.shielded
 def clear(
     handle: Handle, name: str, find: Find, wanted: Sequence[Any], unchanged_since: int | None = None
 ) -> int:
@@ -53,6 +56,17 @@ def clear(
     return _write_in_parts(handle, change, wanted)
 
 
+@calls.shielded
+def clear_by_ids(
+    handle: Handle, ids: Mapping[str, Sequence[int]], unchanged_since: int | None = None
+) -> int:
+    """As `clear`, in several partitions."""
+    return sum(
+        clear(handle, name, reads.by_ids, each, unchanged_since) for name, each in ids.items()
+    )
+
+
+@calls.shielded
 def clear_partition(handle: Handle, name: str) -> None:
     def change(changes: Changes) -> None:
         partition = reads.partition(changes.db, name)
@@ -82,17 +96,30 @@ def _drop_kept(numbers: Sequence[int], changes: Changes) -> int:
     return len(numbers)
 
 
-def drop_kept(handle: Handle, partitions: Sequence[Partition], where: Test | None) -> None:
-    """Forget the kept samples that match."""
+def matching_kept(
+    handle: Handle, partitions: Sequence[Partition], where: Test | None
+) -> list[Sequence[int]]:
+    """Their row numbers, page by page. A filter is users' code, so this is no part of a call."""
+    pages: list[Sequence[int]] = []
     for partition in partitions:
         for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,))):
             if matching := batch.where(map(where, batch.tags)) if where else batch:
-                _write_in_parts(handle, _drop_kept, matching.numbers)
+                pages.append(array("q", matching.numbers))
+    return pages
 
 
-def trim_kept(handle: Handle, partition: Partition | None, max_bytes: int) -> None:
-    """Forget the oldest kept samples until their values take at most `max_bytes`."""
+@calls.shielded
+def drop_kept(
+    handle: Handle, pages: list[Sequence[int]], partition: Partition | None, max_bytes: int | None
+) -> None:
+    """Forget those kept samples, and then the oldest beyond `max_bytes`."""
+    for numbers in pages:
+        _write_in_parts(handle, _drop_kept, numbers)
+    if max_bytes is not None:
+        _trim_kept(handle, partition, max_bytes)
 
+
+def _trim_kept(handle: Handle, partition: Partition | None, max_bytes: int) -> None:
     def oldest(db: Database) -> list[int]:
         usage = reads.usage(db, partition.id if partition else None)
         excess = sum(used.stored for used in usage if used.kept) - max_bytes

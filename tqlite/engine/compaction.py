@@ -15,7 +15,7 @@ from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.reads import SegmentUsage
-from tqlite.disk import compression, reserve
+from tqlite.disk import calls, compression, reserve
 from tqlite.disk.appender import Lease
 from tqlite.engine import put
 from tqlite.engine.reclaim import reclaim
@@ -112,6 +112,7 @@ class Compactor:
 
     def _copy_values(self, extents: Extents, moving: Ints, itemsize: int) -> None:
         """Append those values, and point their extents at the copies. Damage stays where it is."""
+        calls.check()
         reader, source = self._engine.reader, extents[moving]
         try:
             if self._compress:

@@ -14,10 +14,12 @@ from typing import Any, Literal, TypeVar
 from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import READ, Catalog, Database
-from tqlite.disk import reserve
+from tqlite.catalog.connection import READ, Database
+from tqlite.catalog.lending import Catalog
+from tqlite.disk import calls, reserve
 from tqlite.disk.appender import Appender, segment_limit
-from tqlite.disk.locks import Locks, Mutex, check_identity
+from tqlite.disk.locks import Locks, check_identity
+from tqlite.disk.mutex import Mutex
 from tqlite.disk.reader import Reader
 from tqlite.engine import directory, process, recovery
 from tqlite.engine.hosts import Host
@@ -30,6 +32,7 @@ from tqlite.errors import (
     InvalidTypeError,
     ReadOnlyError,
     StoreNotFoundError,
+    WaitTimeoutError,
     WriterConflictError,
     brief,
 )
@@ -39,6 +42,8 @@ from tqlite.values.objects import Pickling
 
 T = TypeVar("T")
 log = logging.getLogger("tqlite")
+
+_PATIENCE_AT_CLOSE = 1.0  # Seconds, for work that the next writer can do as well.
 
 Compression = Literal["zstd", False] | Mapping[str, Literal["zstd", False] | None] | None
 
@@ -83,15 +88,21 @@ def compression_setting(compression: Compression) -> str | None:
 class Handle:
     def __init__(self, path: Any, options: Options, *, create: bool = False) -> None:
         self.path, self.options = directory.real_path(path), options
-        engine = process.acquire(self.path, Engine, create=create and not options.readonly)
+        self._open(create=create and not options.readonly)
+
+    @calls.shielded
+    def _open(self, *, create: bool) -> None:
+        writes = not self.options.readonly
+        engine = process.acquire(self.path, Engine, writes=writes, create=create)
         self._engine: Engine | None = engine
-        self._abandon = weakref.finalize(self, process.abandon, engine)
+        self._abandon = weakref.finalize(self, process.abandon, engine, writes)
         self._abandon.atexit = False
         try:
-            if options.readonly or engine.host.shared:  # A host takes the store at its first write.
-                engine.check_for_reading()
+            # A host takes a shared disk at its first write, and nobody waits in order to open.
+            if writes and not engine.host.shared:
+                engine.attach(if_busy=engine.check_for_reading)
             else:
-                engine.attach()
+                engine.check_for_reading()
         except BaseException:
             with contextlib.suppress(OSError):
                 self._release()
@@ -122,23 +133,31 @@ class Handle:
         """Run `query(db, *args)` on one consistent state of the catalog."""
         return self.engine.read(query, *args)
 
+    @calls.shielded
     def write(
         self, change: Callable[[Changes], T], *, durable: bool | None = None, freeing: bool = False
     ) -> T:
         """Run and commit `change`. One that is `freeing` may spend the reserve of a full disk."""
         engine = self.writer()
         durable = self.options.sync if durable is None else durable
-        result = engine.commit(change, durable=durable, freeing=freeing)
+
+        def change_unless_cancelled(changes: Changes) -> T:
+            result = change(changes)
+            calls.commit_point()
+            return result
+
+        result = engine.commit(change_unless_cancelled, durable=durable, freeing=freeing)
         engine.upkeep.after_write()
         return result
 
     def put(self, put: Put) -> Batch:
         """Returns the samples as the put left them."""
-        outcomes = self.put_many([put])
+        outcomes = self.put_many([put.begun()])
         if isinstance(outcomes[0], Batch):
             return outcomes[0]
         raise outcomes.pop()  # type: ignore[misc]  # Not held by this frame, which it refers to.
 
+    @calls.shielded
     def put_many(self, puts: Sequence[Put]) -> list[Batch | BaseException]:
         """Commit puts together. Each succeeds or fails by itself."""
         engine = self.writer()
@@ -148,6 +167,7 @@ class Handle:
         engine.upkeep.after_write()
         return outcomes
 
+    @calls.shielded
     def put_stream(self, puts: Iterable[Put]) -> int:
         """Commit any number of puts as one, in bounded memory, and count their samples."""
         engine = self.writer()
@@ -170,15 +190,17 @@ class Handle:
         if not self.options.readonly:
             self.engine.flush()
 
+    @calls.shielded
     def take_over(self) -> None:
         if not self.options.readonly:
             self.engine.declare_last_writer_dead()
         self.writer()
 
+    @calls.shielded
     def close(self) -> None:
         engine = self._engine
         try:
-            if engine and engine.handles > 1 and not engine.closed and engine.host.writing:
+            if engine and engine.writers > 1 and engine.host.writing:
                 with contextlib.suppress(StoreNotFoundError):
                     self.flush()
         finally:
@@ -187,7 +209,7 @@ class Handle:
     def _release(self) -> None:
         engine, self._engine = self._engine, None
         if engine and self._abandon.detach():
-            process.release(engine)
+            process.release(engine, not self.options.readonly)
 
 
 class Engine:
@@ -201,7 +223,7 @@ class Engine:
         self.reader = Reader(path, local=self.host.mount.local)
         self.catalog = Catalog(lambda db: recovery.repair_copy(db, self.reader))
         self.segment_limit = segment_limit(path)
-        self.handles = 0
+        self.handles = self.writers = 0  # Writers are the handles that may write.
         self.closed = False
         self.state: reads.State  # As of this process's last commit, or of opening.
         self.start_as_reader()
@@ -244,6 +266,7 @@ class Engine:
             raise ClosedError(f"the store at {self.path!r} is closed")
         check_identity(self.path, self.locks.identity)
 
+    @calls.shielded
     def check_for_reading(self) -> None:
         self.state = self.read(reads.state)
         if self.state.unsynced_since is not None and not self.locks.writer_alive():
@@ -254,9 +277,18 @@ class Engine:
             log.warning(message, self.path, age)
 
     def read(self, query: Callable[..., T], *args: Any) -> T:
+        self.check_open()
+        if file := self.host.known_catalog():
+            if answer := self.catalog.try_to_read(file, query, args):
+                return answer[0]
+        return self._read(query, *args)
+
+    @calls.shielded
+    def _read(self, query: Callable[..., T], *args: Any) -> T:
         file = None
         while True:
             self.check_open()
+            self.host.notice_other_hosts()
             try:
                 file = self.host.writing or self.host.catalog_to_read()
                 return self.catalog.read(file, query, *args)
@@ -272,29 +304,32 @@ class Engine:
     def _commit_lock(self) -> Mutex:
         if not self.locks.writable:
             raise ReadOnlyError(f"cannot write to {self.path!r}; open the store with readonly=True")
-        if self.closed:  # Its descriptor may be another file's by now.
+        if not self.locks.supported:
+            raise ReadOnlyError(
+                f"cannot write to {self.path!r}, whose filesystem has no locks; mount it with "
+                "them, or write to another disk and copy the store there"
+            )
+        if self.closed:
             self.check_open()
         return self.locks.commit
 
-    def attach(self) -> None:
+    def attach(self, if_busy: Callable[[], None] | None = None) -> None:
         """Become one of the store's writers. The first after a crash recovers it."""
         if not self.host.writing:
-            self._commit_lock().run(self._attach)
+            self._commit_lock().run(self._attach, if_busy=if_busy)
 
     def _attach(self) -> None:
         if self.host.writing:
             return
         self.check_open()
         process.close_at_exit()
-        with self.catalog.lock:
-            self.catalog.disconnect()  # Copying a catalog under a connection would drop its locks.
-            alone = self.host.attach()
+        alone = self.catalog.disconnected(self.host.attach)  # It may replace the catalog's files.
         try:
             self.state = self._making_room(lambda: self.read(reads.state))
             if alone:
                 self._recover()
         except BaseException:
-            self.host.detach(published=False)
+            self.host.detach()
             raise
 
     def _recover(self) -> None:
@@ -310,13 +345,8 @@ class Engine:
         self.publish()
 
     def declare_last_writer_dead(self) -> None:
-        def declare() -> None:
-            with self.catalog.lock:
-                self.catalog.disconnect()
-                self.host.declare_dead()
-
         if not self.host.writing:
-            self._commit_lock().run(declare)
+            self._commit_lock().run(lambda: self.catalog.disconnected(self.host.declare_dead))
 
     def commit(
         self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
@@ -324,6 +354,7 @@ class Engine:
         """Every change to the catalog goes through here, under the commit lock."""
 
         def locked() -> T:
+            self.host.notice_other_hosts()
             self._attach()
             if freeing:
                 return self._making_room(lambda: self._commit(change, durable))
@@ -352,8 +383,7 @@ class Engine:
         try:
             result, changes = self.catalog.write(file, transaction, durable=durable)
         finally:
-            if self.host.shared:
-                self.host.check_still_owner()
+            self.host.check_still_owner()
         crashpoints.reached("commit:after")
         self.state = changes.state
         self.upkeep.freed += changes.ledger.freed
@@ -369,6 +399,7 @@ class Engine:
 
     def _empty_log(self, *, vacuum: bool = False) -> None:
         self.check_open()
+        self.host.notice_other_hosts()
         if self.host.writing:
             self.catalog.empty_log(self.host.writing, vacuum=vacuum)
 
@@ -381,6 +412,7 @@ class Engine:
         if self.host.shared and self.host.writing:
             self.read(self.host.publish)
 
+    @calls.shielded
     def flush(self) -> None:
         """Make every commit so far durable, and visible to other hosts."""
         if self.read(reads.state).unsynced_since is not None:
@@ -388,34 +420,40 @@ class Engine:
             self.commit(lambda _: None, freeing=True)
         self.publish()
 
-    def close(self, *, for_good: bool = True) -> None:
-        """Unless `for_good`, the next use opens the store again."""
-        published = False
+    @calls.shielded
+    def stop_writing(self) -> None:
+        """Leave all that was put durable, and the store to others. A later write attaches again."""
+        flushed = False
         try:
-            self.upkeep.finish()
+            _unless_held_up(self.upkeep.finish)
+            self.host.notice_other_hosts()
             if self.host.writing:
                 with contextlib.suppress(StoreNotFoundError):  # Nothing is left to save.
                     self.flush()
-                    published = True
+                    flushed = True
         finally:
-            self._let_go(for_good=for_good, published=published)
-
-    def _let_go(self, *, for_good: bool, published: bool) -> None:
-        def disconnect() -> None:
-            with contextlib.suppress(OSError):  # The log keeps what a full disk cannot take.
-                self._empty_log()
-            with self.catalog.lock:
-                self.closed = for_good
-                self.catalog.disconnect()
-                if self.host.writing:
-                    self.host.detach(published=published)
-
-        try:
             if self.host.writing:
-                self.locks.commit.run(disconnect)
-            else:
-                disconnect()
+                _unless_held_up(lambda: self.locks.commit.run(lambda: self._sign_off(flushed)))
+                self.catalog.disconnected(self.host.detach)
+
+    def _sign_off(self, flushed: bool) -> None:
+        with contextlib.suppress(OSError):  # The log keeps what a full disk cannot take.
+            self._empty_log()
+        if flushed and self.host.writing:
+            self.publish()  # What another thread has committed since.
+            self.catalog.disconnected(self.host.close_generation)
+
+    def close(self) -> None:
+        """After `stop_writing`, if it has written."""
+        self.closed = True
+        try:
+            self.upkeep.stop()
+            self.catalog.disconnected(self.host.detach)
         finally:
             self.reader.forget()
-            if for_good:
-                self.locks.leave(self)
+            self.locks.leave(self)
+
+
+def _unless_held_up(work: Callable[[], None]) -> None:
+    with contextlib.suppress(WaitTimeoutError):
+        calls.Call(_PATIENCE_AT_CLOSE).run(work)

@@ -17,6 +17,7 @@ from tqlite.catalog.connection import COPY, FROZEN, READ, SIDE_FILES, WRITE, Cat
 from tqlite.disk import files
 from tqlite.disk.locks import Locks
 from tqlite.disk.mounts import mount_of
+from tqlite.engine import links
 from tqlite.engine.directory import catalog_path, newest_catalog
 from tqlite.errors import DamagedError, WriterConflictError
 
@@ -28,7 +29,7 @@ class Host:
     def __init__(self, directory: str, locks: Locks) -> None:
         self._directory, self._locks = directory, locks
         self._folder = os.path.join(directory, "hosts")
-        self.mount = mount_of(directory)
+        self.mount = mount_of(directory, has_locks=locks.supported)
         # A store with owners may be a local disk here and a network disk elsewhere.
         self.shared = not self.mount.local or os.path.isdir(self._folder)
         self.writing: CatalogFile | None = None
@@ -73,6 +74,13 @@ class Host:
         trusted = owner["locks_trusted"] and self.mount.locks_trusted
         return not owner["closed"] and (not trusted or self._locks.writer_alive())
 
+    def known_catalog(self) -> CatalogFile | None:
+        """The one in use, if a glance shows that it still is the one. This changes nothing."""
+        file = self.writing or self._reading
+        if file is None or (not self.shared and os.access(self._folder, os.F_OK)):
+            return None
+        return file if file.stamp is None or file.stamp == _log_stamp(file) else None
+
     def catalog_to_read(self) -> CatalogFile:
         """For a process that does not write. The first case that fits decides:
 
@@ -82,8 +90,8 @@ class Host:
         | here, with a log SQLite cannot read   | a repaired copy of its catalog        |
         | here                                  | its catalog, in place                 |
         """
-        if self._reading:
-            return self._reading
+        if known := self.known_catalog():
+            return known
         owner = self.owner() if self.shared else None
         if owner and owner["published"]:
             is_remote = owner["host"] != self.mount.host
@@ -96,12 +104,16 @@ class Host:
         except FileNotFoundError:
             return CatalogFile(path, COPY, os.stat(path).st_mtime_ns)
         log_size = stamp[1][0]
-        if elsewhere:
+        if elsewhere or os.path.islink(path):  # SQLite would look for the log beside the target.
             return CatalogFile(path, COPY if log_size else FROZEN, stamp)
         if self._log_is_unreadable(path, log_size):
             return CatalogFile(path, COPY, stamp)
-        self._reading = None if self.shared else CatalogFile(path, READ)
-        return CatalogFile(path, READ)
+        file = CatalogFile(path, READ)
+        if not self._locks.writer_alive():
+            # The first writer may get other files under these names, as it does on overlayfs.
+            file = file._replace(stamp=_log_stamp(file))
+        self._reading = None if self.shared else file
+        return file
 
     def _written_elsewhere(self, owner: dict[str, Any] | None, path: str) -> bool:
         if owner:  # Until this host has carried the catalog over, it is still the last one's.
@@ -141,6 +153,7 @@ class Host:
 
     def attach(self) -> bool:
         """Become a writer, and say whether no other is alive. Needs the commit lock."""
+        links.check_marker(self._directory, self._locks)
         alone = not self._locks.writer_alive()
         path = self._catalog()
         if self.shared:
@@ -153,6 +166,8 @@ class Host:
             else:
                 self._take_over(owner["generation"] + 1 if owner else 1)
             path = catalog_path(self._directory, self._generation)
+        if alone:
+            links.make_files_its_own(self._directory, path)
         self._locks.attach()
         self.writing = CatalogFile(path, WRITE)
         return alone
@@ -162,9 +177,9 @@ class Host:
             return bool(owner["closed"])
         # No lock is held. Its heartbeat shows if the mount only pretends that locks reach it.
         path = self._file("owner", owner["generation"])
-        before = _last_beat(path)
+        before = _modified(path)
         time.sleep(HEARTBEAT_WATCH)
-        return _last_beat(path) == before
+        return _modified(path) == before
 
     def _refusal(self, owner: dict[str, Any] | None) -> WriterConflictError:
         holder = f"host {owner['name']!r} (process {owner['pid']})" if owner else "another host"
@@ -201,11 +216,7 @@ class Host:
             self._generation = generation
             self.check_still_owner()
             crashpoints.reached("takeover:claimed")
-            files.copy(old, f"{new}.tmp")
-            files.allocate(f"{new}-shm", 0)
-            if os.path.exists(f"{old}-wal"):
-                files.copy(f"{old}-wal", f"{new}-wal")
-            files.rename(f"{new}.tmp", new)
+            _carry_over(old, new)
         except OSError:
             for leftover in (f"{new}.tmp", f"{new}-wal", f"{new}-shm", path):
                 files.remove(leftover)
@@ -221,10 +232,17 @@ class Host:
                 if numbers < (generation,):
                     files.remove(self._file(kind, *numbers))
 
+    def notice_other_hosts(self) -> None:
+        """A local directory is another host's shared disk once that takes it over, as by FUSE."""
+        if not self.shared and os.access(self._folder, os.F_OK):
+            self.shared, self._reading = True, None
+            self.detach()
+
     def check_still_owner(self) -> None:
+        """After a commit. A successor says so before it copies the catalog."""
+        self.notice_other_hosts()
         if self.shared and self._listing()["owner"][-1:] != [(self._generation,)]:
-            self.writing = None
-            self._locks.detach()
+            self.detach()
             raise self._refusal(self.owner())
 
     def beat(self) -> None:
@@ -239,14 +257,37 @@ class Host:
             for numbers in published[:-1]:
                 files.remove(self._file("published", *numbers))
 
-    def detach(self, *, published: bool) -> None:
-        """Stop being a writer. Needs the commit lock."""
+    def detach(self) -> None:
         self.writing = None
         self._locks.detach()
-        if self.shared and published and not self._locks.writer_alive():
+
+    def close_generation(self) -> None:
+        """Detach, with all published, and if no writer is left, say so. Needs the commit lock."""
+        self.detach()
+        if self.shared and not self._locks.writer_alive():
             files.allocate(self._file("closed", self._generation), 0)
 
 
-def _last_beat(path: str) -> int:
+def _log_stamp(file: CatalogFile) -> object:
+    try:
+        status = os.stat(f"{file.path}-wal")
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _carry_over(old: str, new: str) -> None:
+    """A writer that is being fenced off may still empty its log once, between the two copies."""
+    files.allocate(f"{new}-shm", 0)
+    copied = None
+    while copied != (modified := _modified(old)):
+        files.copy(old, f"{new}.tmp")
+        if os.path.exists(f"{old}-wal"):
+            files.copy(f"{old}-wal", f"{new}-wal")
+        copied = modified
+    files.rename(f"{new}.tmp", new)
+
+
+def _modified(path: str) -> int:
     with open(path, "rb") as file:  # Opening makes NFS ask the server.
         return os.fstat(file.fileno()).st_mtime_ns

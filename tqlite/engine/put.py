@@ -19,9 +19,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.changes import USUAL, Changes, Terms
-from tqlite.disk import compression, threads
+from tqlite.disk import calls, compression, threads
 from tqlite.disk.appender import Lease
-from tqlite.errors import AlreadyExistsError, DiskError, InvalidInputError, KeyNotFoundError, brief
+from tqlite.errors import (
+    AlreadyExistsError,
+    DamagedError,
+    InvalidInputError,
+    KeyNotFoundError,
+    brief,
+)
 from tqlite.values import dtypes, extents, names, tags as tag_codec
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.dtypes import RawTensor
@@ -39,7 +45,6 @@ BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at 
 ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 _THREADED = 1 << 20
-_INTERRUPTED = DiskError("the thread that was committing this put was interrupted; put it again")
 
 
 class Block(NamedTuple):
@@ -72,6 +77,17 @@ class Put(NamedTuple):
     tags: list[Tag] | None = None
     blocks: Iterable[Block] = ()
     terms: Terms = USUAL
+    call: calls.Call | None = None  # If it can be cancelled apart from the call that commits it.
+
+    def begun(self) -> "Put":
+        """With its first blocks made. This thread makes any others while it waits for the put."""
+        blocks, first, size = iter(self.blocks), [], 0
+        for block in blocks:
+            first.append(block)
+            size += sum(map(len, block.data))
+            if size >= BLOCK_BYTES:
+                return self._replace(blocks=_one_by_one(first, blocks))
+        return self._replace(blocks=first)
 
     @classmethod
     def checked(
@@ -95,6 +111,12 @@ class Put(NamedTuple):
                 f"the length of keys ({len(keys)}) does not match the length of tags ({len(tags)})"
             )
         return cls(partition, keys, tag_codec.normalise(tags, any_object), blocks, terms)
+
+
+def _one_by_one(made: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
+    while made:
+        yield made.pop(0)
+    yield from calls.made_by_caller(rest)
 
 
 def value_blocks(
@@ -165,7 +187,8 @@ def _stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> tuple[Bat
 def _append(
     engine: "Engine", blocks: list[Block], size: int, lease: Lease, durable: bool
 ) -> list[_Written]:
-    overlapped = threads.start(_checksums, list(blocks)) if size >= _THREADED else None
+    calls.check()
+    overlapped = threads.start(_checksums, blocks) if size >= _THREADED else None
     try:
         stored = _compressed(blocks, _setting(engine.state.compression))
         sizes = [sum(block.sizes) for block in stored]
@@ -174,9 +197,7 @@ def _append(
     finally:
         checksums = overlapped.result() if overlapped else None
     written = []
-    for block, block_size, sums in zip(
-        stored, sizes, checksums or _checksums(list(blocks)), strict=True
-    ):
+    for block, block_size, sums in zip(stored, sizes, checksums or _checksums(blocks), strict=True):
         words = extents.words_of(sums, segment, offset, block.sizes, block.dims)
         written.append((block.field, block.rows, words))
         offset += block_size
@@ -184,10 +205,7 @@ def _append(
 
 
 def _checksums(blocks: list[Block]) -> list[list[int]]:
-    """It empties the list: a pool's thread keeps its arguments, and a block may map a file."""
-    checksums = [list(map(zlib.crc32, block.values())) for block in blocks]
-    blocks.clear()
-    return checksums
+    return [list(map(zlib.crc32, block.values())) for block in blocks]
 
 
 def _compressed(blocks: list[Block], setting: bool | list[str]) -> list[Block]:
@@ -253,77 +271,81 @@ def record(changes: Changes, lease: Lease, *, synced: bool) -> None:
 class _Pending:
     durable: bool
     terms: Terms
+    call: calls.Call
     lease: Lease = field(default_factory=dict)
-    written: Lease = field(default_factory=dict)  # A copy, which an interrupted owner leaves whole.
     batch: Batch = field(init=False)
     seen: Seen | None = None  # None until its values are written.
     outcome: Batch | BaseException | None = None
 
 
 class Committer:
+    """Its methods are parts of a call, so nothing interrupts them."""
+
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._queue: collections.deque[_Pending] = collections.deque()
         self._leader = threading.Lock()
 
     def put(self, puts: Sequence[Put], *, durable: bool) -> list[Batch | BaseException]:
-        engine = self._engine
+        engine, call = self._engine, calls.current()
+        assert call is not None
         durable = durable or engine.host.shared
-        callers = [_Pending(durable, put.terms) for put in puts]
+        callers = [_Pending(durable, put.terms, put.call or call) for put in puts]
         try:
             for put, pending in zip(puts, callers, strict=True):
                 try:
                     pending.batch, pending.seen = _stage(engine, put, pending.lease, durable)
-                    pending.written = dict(pending.lease)
                 except Exception as error:  # Handed to the caller that it belongs to.
                     pending.outcome = error
-            self._queue.extend(callers)
+            self._queue.extend(pending for pending in callers if pending.outcome is None)
             with self._leader:
                 if any(pending.outcome is None for pending in callers):
                     group = [self._queue.popleft() for _ in range(len(self._queue))]
-                    self._lead([pending for pending in group if pending.outcome is None])
+                    # It acts for others too, so it goes on if its own caller leaves.
+                    calls.Call().run(functools.partial(self._lead, group))
             return [pending.outcome for pending in callers]  # type: ignore[misc]
         finally:
             for pending in callers:
-                pending.outcome = _INTERRUPTED  # For a later leader. An error would be a cycle.
+                pending.outcome = None  # An error would be a cycle.
                 engine.appender.release(pending.lease, used=pending.seen is not None)
 
     def _lead(self, group: list[_Pending]) -> None:
         try:
             self._commit(group)
         except BaseException as error:
-            failed = isinstance(error, Exception)
             for pending in group:
                 if pending.outcome is None:
-                    pending.outcome = error if failed else _INTERRUPTED
-            if not failed:
-                raise
+                    pending.outcome = error
 
     def _commit(self, group: list[_Pending]) -> None:
         durable = any(pending.durable for pending in group)
-        leases = [pending.written for pending in group]
         if durable:
-            for lease in leases:
-                sync(lease)
+            for pending in group:
+                sync(pending.lease)
+        wanted: list[_Pending] = []
 
         def change(changes: Changes) -> list[Batch]:
-            for lease in leases:
-                record(changes, lease, synced=durable)
-            return [batch for run in _combinable(group) for batch in _put_as_one(changes, run)]
+            for pending in group:
+                record(changes, pending.lease, synced=durable)
+                if pending.call.decide_to_commit():
+                    wanted.append(pending)
+                else:
+                    pending.outcome = calls.Cancelled()
+            return [batch for run in _combinable(wanted) for batch in _put_as_one(changes, run)]
 
         try:
             outcomes = self._engine.commit(change, durable=durable)
-        except (KeyNotFoundError, InvalidInputError, AlreadyExistsError):
+        except (KeyNotFoundError, InvalidInputError, AlreadyExistsError, DamagedError):
             if len(group) == 1:
                 raise
             for pending in group:  # One of them is at fault, and the others go through.
                 self._lead([pending])
             return
         except OSError:
-            for segment in chain.from_iterable(leases):
+            for segment in chain.from_iterable(pending.lease for pending in group):
                 segment.retired = True
             raise
-        for pending, outcome in zip(group, outcomes, strict=True):
+        for pending, outcome in zip(wanted, outcomes, strict=True):
             pending.outcome = outcome
 
     def put_stream(self, puts: Iterable[Put], *, durable: bool) -> int:
@@ -333,7 +355,7 @@ class Committer:
         sizes, all_written = [], False
         try:
             with tempfile.SpooledTemporaryFile(8 << 20, dir=engine.path) as spool:
-                for put in puts:
+                for put in calls.made_by_caller(map(Put.begun, puts)):
                     batch, seen = _stage(engine, put, lease, durable)
                     pickle.dump((batch.undecoded(), seen, put.terms), spool)
                     sizes.append(len(batch))
@@ -345,7 +367,9 @@ class Committer:
                     record(changes, lease, synced=durable)
                     spool.seek(0)
                     for _ in sizes:
+                        calls.check()
                         changes.put(*pickle.load(spool))
+                    calls.commit_point()
 
                 engine.commit(change, durable=durable)
             return sum(sizes)
@@ -367,7 +391,8 @@ def _combinable(group: list[_Pending]) -> Iterator[list[_Pending]]:
                 yield run
                 run, keys = [], set()
         run.append(pending)
-    yield run
+    if run:
+        yield run
 
 
 def _put_as_one(changes: Changes, run: list[_Pending]) -> list[Batch]:

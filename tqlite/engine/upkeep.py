@@ -1,13 +1,16 @@
 """The work that keeps disk and descriptors in step with the live data, without being asked."""
 
+import collections
 import contextlib
+import functools
 import logging
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING
 
 from tqlite.catalog import reads
-from tqlite.disk import arena, reserve
+from tqlite.disk import arena, calls, reserve
 from tqlite.engine import buffer_files, compaction
 from tqlite.engine.reclaim import collect_orphans, reclaim
 from tqlite.errors import TqliteError
@@ -23,6 +26,7 @@ PUBLISH_EVERY = 2.0
 _BACKGROUND_SHARE = 0.05  # Of the writer's time, for publishing and for trying again.
 _SMALL_SEGMENTS = 128  # More of them are merged.
 _FREE_PAGES = 2048
+_LOUD_FAILURES = {3 * 10**n for n in range(9)}
 
 
 class Upkeep:
@@ -34,28 +38,35 @@ class Upkeep:
         self.grew, self.emptied, self.freed = False, False, 0
         self._unfinished = False
         self._next_try = self._next_publication = 0.0
-        self._stop = threading.Event()
-        self._starting = threading.Lock()
-        self.thread: threading.Thread | None = None
+        self._failures = collections.Counter[str]()  # In a row, by the kind of work.
+        self._stops: dict[None, threading.Event] = {}  # Of the running thread. One step sets it.
+        self._ticking = threading.Lock()
+        self._last_tick = calls.Call()
 
     def start(self) -> None:
-        if self.thread is None:
-            with self._starting:
-                if self.thread is None:
-                    thread = threading.Thread(target=self._run, name="tqlite-upkeep", daemon=True)
-                    try:
-                        thread.start()
-                    except RuntimeError:  # The interpreter is exiting.
-                        return
-                    self.thread = thread
+        if not self._stops:
+            self._start()
+
+    @calls.shielded
+    def _start(self) -> None:
+        stop = threading.Event()
+        if self._stops.setdefault(None, stop) is stop and not sys.is_finalizing():
+            thread = threading.Thread(
+                target=self._run, args=[stop], name="tqlite-upkeep", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                thread.start()
+
+    def stop(self) -> None:
+        if stop := self._stops.pop(None, None):
+            stop.set()
+            self._last_tick.cancel()
+        arena.release()
 
     def finish(self) -> None:
-        """As the store closes."""
-        self._stop.set()
-        arena.release()
-        if self.thread and self.thread is not threading.current_thread():
-            self.thread.join()
-        with contextlib.suppress(OSError, TqliteError):  # The flush that follows matters more.
+        """As the last handle that writes closes."""
+        self.stop()
+        with self._ticking, contextlib.suppress(OSError, TqliteError):  # The flush matters more.
             self._engine.appender.seal()
             if self._engine.host.writing:
                 self.tidy()
@@ -67,6 +78,7 @@ class Upkeep:
         if overdue or self.grew or self.emptied or self.freed > self._engine.segment_limit // 16:
             self.tidy()
 
+    @calls.shielded
     def compact(self, compress: bool, progress: compaction.Progress | None) -> None:
         """Free all dead space now."""
         engine = self._engine
@@ -92,9 +104,10 @@ class Upkeep:
             self._compact_if_wasteful(freed)
             if engine.read(reads.free_pages) > _FREE_PAGES:
                 self._unfinished = True
+            self._failures.pop("freeing space", None)
         except (OSError, TqliteError) as error:
             self._unfinished = True
-            log.debug("%s: tidying up failed, and is tried again: %s", engine.path, error)
+            self._failed("freeing space", error)
         self._next_try = started + (time.monotonic() - started) / _BACKGROUND_SHARE
 
     def _compact_if_wasteful(self, freed: int) -> None:
@@ -127,12 +140,28 @@ class Upkeep:
         if wasteful or crowded:
             engine.locks.compaction.run(compact, if_busy=postpone)
 
-    def _run(self) -> None:
-        while not self._stop.wait(TICK):
+    def _failed(self, work: str, error: Exception) -> None:
+        self._failures[work] += 1
+        count = self._failures[work]
+        level = logging.WARNING if count in _LOUD_FAILURES else logging.DEBUG
+        message = "%s: %s has failed %d times in a row, and is tried again: %s"
+        log.log(level, message, self._engine.path, work, count, error)
+
+    def _run(self, stop: threading.Event) -> None:
+        while not stop.wait(TICK):
+            call = self._last_tick = calls.Call()
             try:
+                call.run(functools.partial(self._tick_unless_stopped, stop))
+                self._failures.pop("upkeep", None)
+            except calls.Cancelled:
+                return
+            except Exception as error:
+                self._failed("upkeep", error)
+
+    def _tick_unless_stopped(self, stop: threading.Event) -> None:
+        with self._ticking:
+            if not stop.is_set():
                 self._tick()
-            except (OSError, TqliteError) as error:
-                log.debug("%s: upkeep failed, and is tried again: %s", self._engine.path, error)
 
     def _tick(self) -> None:
         engine = self._engine

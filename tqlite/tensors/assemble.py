@@ -39,8 +39,7 @@ def get(
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)
     engine, options, failed = handle.engine, handle.options, None
-    if engine.upkeep.thread is None:
-        engine.upkeep.start()
+    engine.upkeep.start()
     while True:
         batch = handle.read(find, *arguments)
         reader = ValueReader.of(engine.reader, batch, verify=options.verify)
