@@ -1,12 +1,12 @@
 """Putting a stream of samples into a store, all or nothing."""
 
-import contextlib
-import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Terms
+from tqlite.catalog.connection import Database
+from tqlite.catalog.copying import Scratch
 from tqlite.engine.engine import Handle
 from tqlite.engine.put import ABSENT, Block, Put, value_blocks
 from tqlite.errors import AlreadyExistsError, InvalidInputError, brief
@@ -21,6 +21,7 @@ NUMBERED = (
 )
 
 _ROWS_A_PUT, _BYTES_A_PUT = 4096, 8 << 20
+_SEEN = "BEGIN; CREATE TABLE seen (part, key, place, PRIMARY KEY (part, key)) WITHOUT ROWID"
 
 
 def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> int:
@@ -75,15 +76,25 @@ def without_repeats(source: str, placed: Placed) -> Iterator[Sample]:
 
     The keys seen so far are in a temporary database, so that memory stays bounded.
     """
-    with contextlib.closing(sqlite3.connect("")) as seen:
-        seen.execute("CREATE TABLE seen (part, key, place, PRIMARY KEY (part, key)) WITHOUT ROWID")
-        remember = "INSERT OR IGNORE INTO seen VALUES (?,?,?)"
-        for place, sample in placed:
-            row = (sample.partition, sample.key, place)
-            if not (sample.cleared or seen.execute(remember, row).rowcount):
-                sql = "SELECT place FROM seen WHERE part = ? AND key = ?"
-                [(first,)] = seen.execute(sql, row[:2])
-                raise InvalidInputError(
-                    f"{source}, {place}: key {brief(sample.key)} is a duplicate of {first}"
-                )
-            yield sample
+    seen = Scratch()
+    seen.run(lambda db: db.executescript(_SEEN))
+    waiting: list[tuple[str, str, str]] = []
+    for place, sample in placed:
+        if not sample.cleared:
+            waiting.append((sample.partition, sample.key, place))
+        if len(waiting) >= _ROWS_A_PUT:
+            seen.run(_remember, source, waiting)
+            waiting = []
+        yield sample
+    seen.run(_remember, source, waiting)
+
+
+def _remember(db: Database, source: str, keys: list[tuple[str, str, str]]) -> None:
+    for row in keys:
+        if not db.execute("INSERT OR IGNORE INTO seen VALUES (?,?,?)", row).rowcount:
+            sql = "SELECT place FROM seen WHERE part = ? AND key = ?"
+            [(first,)] = db.execute(sql, row[:2]).fetchall()
+            _, key, place = row
+            raise InvalidInputError(
+                f"{source}, {place}: key {brief(key)} is a duplicate of {first}"
+            )
