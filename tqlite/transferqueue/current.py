@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from tqlite import store as stores
-from tqlite.disk import forks
+from tqlite.disk import calls, forks
 from tqlite.engine.directory import real_path
 from tqlite.engine.engine import Compression, Options, compression_setting
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
@@ -87,14 +87,20 @@ def init(
     wanted = settings.from_conf(conf)
     if path is None and conf is not None:
         path = conf.get("path")
+    handle = _open_or_keep(path, dict(options))._handle
+    standing = settings.start_or_join(handle, wanted, reset=not _is_worker())
+    return config.merged(conf or {}, {"controller": standing})
+
+
+@calls.shielded
+def _open_or_keep(path: StorePath | None, options: dict[str, Any]) -> Store:
     with _lock:
         if _store is None or _store.closed:
-            _open(path, dict(options), create=True)
+            _open(path, options, create=True)
         else:
-            _keep(path, dict(options))
+            _keep(path, options)
         assert _store is not None
-        standing = settings.start_or_join(_store._handle, wanted, reset=not _is_worker())
-    return config.merged(conf or {}, {"controller": standing})
+        return _store
 
 
 def _keep(path: StorePath | None, options: dict[str, Any]) -> None:
@@ -159,6 +165,7 @@ def _new_directory() -> str:
     return path
 
 
+@calls.shielded
 def close() -> None:
     """Close the store behind the module-level functions. Nothing is deleted."""
     global _store
@@ -183,8 +190,11 @@ def if_open() -> Store | None:
 
 def current_store() -> Store:
     """The store that `init` opened, here or in a parent process."""
-    if _store is not None:
-        return _store
+    return _inherited_store() if _store is None else _store
+
+
+@calls.shielded
+def _inherited_store() -> Store:
     with _lock:
         if _store is None:
             if _inherited()[0] is None:

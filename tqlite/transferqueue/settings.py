@@ -67,21 +67,24 @@ def start_or_join(handle: Handle, wanted: dict[str, Any], *, reset: bool) -> dic
 
     A program that starts (`reset`) does not inherit the settings of the last one.
     """
-    if handle.options.readonly:
+    if handle.options.readonly or not handle.engine.locks.supported:
         return {}
     locks, described = handle.engine.locks, _described(handle, wanted)
 
     def decide() -> dict[str, Any]:
-        stored = handle.read(_stored)
         if not locks.job_alive():
+            stored = handle.read(_stored)
             new = described if reset else stored | described
             if new != stored:
                 handle.write(lambda changes: changes.set_note(KIND, "", new or None))
-            stored = new
-        locks.join_job()
-        return stored
+        return join()
 
-    stored = locks.tasks.run(decide)
+    def join() -> dict[str, Any]:
+        locks.join_job()
+        return handle.read(_stored)
+
+    # A job's settings are stored before it is seen to be alive, so joining waits for nobody.
+    stored = join() if locks.job_alive() else locks.tasks.run(decide)
     standing = _in_short(stored)
     asked = _in_short(described)
     if ignored := [name for name in wanted if asked[name] != standing[name]]:
@@ -131,7 +134,7 @@ def _described_sampler(handle: Handle, sampler: BaseSampler) -> list[str | None]
 
 def current(handle: Handle) -> tuple[bool, BaseSampler]:
     """The polling mode and the sampler, which from now on stand while this process lives."""
-    handle.writer().locks.join_job()
+    handle.engine.locks.join_job()
     stored = handle.read(_stored)
     polling, description = stored.get("polling_mode", False), stored.get("sampler")
     if description is None:
