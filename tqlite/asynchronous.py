@@ -1,12 +1,17 @@
 """Async twins. The work is the sync function's, done in a thread."""
 
 import asyncio
+import collections
+import contextlib
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from tqlite.disk import threads
+from tqlite.disk.calls import Call
 from tqlite.engine.engine import Handle
 from tqlite.engine.put import Put
 from tqlite.values.batch import Batch
@@ -16,11 +21,7 @@ T = TypeVar("T")
 
 _PUTS_A_COMMIT = 512
 
-_Waiting = list[tuple[Handle, Callable[[], Put], "asyncio.Future[Batch]"]]
-_waiting: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting]" = (
-    weakref.WeakKeyDictionary()
-)
-_running: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
+_lines: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line]" = weakref.WeakKeyDictionary()
 
 
 def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
@@ -44,10 +45,21 @@ def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def twin(function: Callable[P, T], *, puts: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+async def in_thread(work: Callable[[], T], call: Call) -> T:
+    """Cancelling this cancels the call, so that it cannot commit over a later one."""
+    try:
+        return await asyncio.to_thread(call.run, work)
+    except BaseException:
+        call.cancel()
+        raise
+
+
+def twin(function: Callable[P, T], *, writes: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        work = after_callers_streams(function) if puts else function
-        return await asyncio.to_thread(work, *args, **kwargs)
+        work = functools.partial(function, *args, **kwargs)
+        if writes:
+            return await in_thread(after_callers_streams(work), Call())
+        return await asyncio.to_thread(work)
 
     functools.update_wrapper(call, function)
     owner, dot, name = function.__qualname__.rpartition(".")
@@ -58,52 +70,82 @@ def twin(function: Callable[P, T], *, puts: bool = False) -> Callable[P, Corouti
 
 async def put(handle: Handle, prepare: Callable[[], Put], *, small: bool) -> Batch:
     """Small puts that wait at the same time go to one thread, one sync and one commit."""
-    prepare = after_callers_streams(prepare)
+    prepare, call = after_callers_streams(prepare), Call()
     if not small:
-        return await asyncio.to_thread(lambda: handle.put(prepare()))
+        return await in_thread(lambda: handle.put(prepare()), call)
     loop = asyncio.get_running_loop()
-    if loop not in _waiting:
-        _waiting[loop] = []
-        task = loop.create_task(_drain(loop))
-        _running.add(task)
-        task.add_done_callback(_running.discard)
-    done: asyncio.Future[Batch] = loop.create_future()
-    _waiting[loop].append((handle, prepare, done))
-    return await done
+    waiting = _Waiting(handle, prepare, call, loop.create_future())
+    try:
+        line = _lines.get(loop) or _lines.setdefault(loop, _Line())
+        line.waiting.append(waiting)
+        loop.call_soon(line.advance, call)  # After the tasks that are ready, which may put too.
+        return await waiting.outcome
+    except BaseException:
+        call.cancel()
+        raise
 
 
-def _put_many(handle: Handle, prepares: list[Callable[[], Put]]) -> list[Batch | BaseException]:
-    prepared: list[Put | Exception] = []
-    for prepare in prepares:
+class _Waiting(NamedTuple):
+    handle: Handle
+    prepare: Callable[[], Put]
+    call: Call
+    outcome: "asyncio.Future[Batch]"
+
+
+class _Line:
+    """The small puts of one event loop. No task moves it, since a program may cancel any task."""
+
+    def __init__(self) -> None:
+        self.waiting: collections.deque[_Waiting] = collections.deque()
+        self._draining = threading.Lock()
+
+    def advance(self, newcomer: Call) -> None:
+        """Only the last to come starts a thread, which leaves again if another is at work."""
+        with contextlib.suppress(IndexError):  # That other has emptied the line.
+            if self.waiting[-1].call is newcomer:
+                threads.start(self._drain)
+
+    def _drain(self) -> None:
+        while self.waiting and self._draining.acquire(blocking=False):
+            try:
+                group = self._next_group()
+                outcomes = _put_many(group)
+            finally:
+                self._draining.release()
+            if group:
+                with contextlib.suppress(RuntimeError):  # The loop is closed.
+                    group[0].outcome.get_loop().call_soon_threadsafe(_deliver, group, outcomes)
+
+    def _next_group(self) -> list[_Waiting]:
+        group: list[_Waiting] = []
+        while self.waiting and len(group) < _PUTS_A_COMMIT:
+            if group and self.waiting[0].handle is not group[0].handle:
+                break
+            if not (waiting := self.waiting.popleft()).call.cancelled:
+                group.append(waiting)
+        return group
+
+
+def _put_many(group: list[_Waiting]) -> list[Batch | BaseException]:
+    prepared: list[Put | BaseException] = []
+    for waiting in group:
         try:
-            prepared.append(prepare())
-        except Exception as error:  # Handed to the caller that it belongs to.
+            prepared.append(waiting.prepare()._replace(call=waiting.call))
+        except BaseException as error:  # Handed to the caller that it belongs to.
             prepared.append(error)
-    outcomes = iter(handle.put_many([put for put in prepared if isinstance(put, Put)]))
+    puts = [put for put in prepared if isinstance(put, Put)]
+    try:
+        outcomes = iter(group[0].handle.put_many(puts) if puts else ())
+    except BaseException as error:  # Such as a closed store: it is every caller's error.
+        return [error] * len(group)
     return [next(outcomes) if isinstance(put, Put) else put for put in prepared]
 
 
-async def _drain(loop: asyncio.AbstractEventLoop) -> None:
-    waiting, group = _waiting[loop], _Waiting()
-    try:
-        while waiting:
-            handle, count = waiting[0][0], 1
-            while count < min(len(waiting), _PUTS_A_COMMIT) and waiting[count][0] is handle:
-                count += 1
-            group = [entry for entry in waiting[:count] if not entry[2].done()]
-            del waiting[:count]
-            prepares = [prepare for _, prepare, _ in group]
-            try:
-                outcomes = await loop.run_in_executor(None, _put_many, handle, prepares)
-            except Exception as error:  # Such as a closed store: it is every caller's error.
-                outcomes = [error] * len(group)
-            for (_, _, done), outcome in zip(group, outcomes, strict=True):
-                if done.done():
-                    continue
-                if isinstance(outcome, BaseException):
-                    done.set_exception(outcome)
-                else:
-                    done.set_result(outcome)
-    finally:
-        for _, _, done in [*group, *_waiting.pop(loop)]:
-            done.cancel()
+def _deliver(group: list[_Waiting], outcomes: list[Batch | BaseException]) -> None:
+    for waiting, outcome in zip(group, outcomes, strict=True):
+        if waiting.outcome.done():
+            continue
+        if isinstance(outcome, BaseException):
+            waiting.outcome.set_exception(outcome)
+        else:
+            waiting.outcome.set_result(outcome)

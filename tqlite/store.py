@@ -324,7 +324,7 @@ class Store:
     async_kv_batch_get = asynchronous.twin(kv_batch_get)
     async_kv_batch_get_by_meta = asynchronous.twin(kv_batch_get_by_meta)
     async_kv_list = asynchronous.twin(kv_list)
-    async_kv_clear = asynchronous.twin(kv_clear)
+    async_kv_clear = asynchronous.twin(kv_clear, writes=True)
 
     def clear_where(self, partition: str, where: Where) -> int:
         """Remove the samples whose tags match, and count them. One that changes meanwhile stays."""

@@ -59,6 +59,21 @@ def consume(changes: Changes, partition: Partition, name: str, ids: Collection[i
     return task
 
 
+def among_unconsumed(db: Database, task: Task, ids: Collection[int]) -> list[int]:
+    base = task.partition.first_row
+    sql = "SELECT row FROM pending WHERE task = ?1 AND row IN (...)"
+    pending = for_many(db, sql, (task.id,), [base + id for id in ids if id < task.seen])
+    return [row & ID_MASK for (row,) in pending] + [id for id in ids if id >= task.seen]
+
+
+def give_back(changes: Changes, task: Task, ids: Collection[int]) -> None:
+    """Undo `consume`, for the samples that still exist."""
+    changes.note_unsynced()
+    rows = [task.partition.first_row + id for id in ids if id < task.seen]
+    sql = "INSERT OR IGNORE INTO pending SELECT ?1, row FROM samples WHERE row IN (...)"
+    for_many(changes.db, sql, (task.id,), rows)
+
+
 def reset(changes: Changes, part: int, name: str | None) -> None:
     """Grants stay, so that each rank is given its own batches again, but they reserve nothing."""
     changes.note_unsynced()

@@ -1,10 +1,12 @@
 """Waiting for other processes, by watching the catalog's commit counter."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from tqlite.catalog import reads
+from tqlite.disk import threads
 from tqlite.engine.engine import Handle
 from tqlite.errors import WaitTimeoutError
 
@@ -12,48 +14,65 @@ T = TypeVar("T")
 
 _FIRST_POLL, _LAST_POLL = 0.0005, 0.004
 _REMOTE_POLL = 0.25
+_WATCH = 0.25  # Seconds that a helper watches at a time, and so outlasts a waiter that leaves.
 
 
-def _pace(handle: Handle, timeout: float | None, what: str) -> Iterator[float]:
-    """Yields 0 when the store has changed, and otherwise the seconds to sleep."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    seen, pause = None, _FIRST_POLL
-    while True:
-        started = time.monotonic()
-        if (version := handle.read(reads.version)) != seen:
-            seen, pause = version, _FIRST_POLL
-            yield 0.0
-        now = time.monotonic()
-        if deadline is not None and now >= deadline:
-            raise WaitTimeoutError(f"Timeout: timed out after {timeout} s waiting for {what}")
-        remote = handle.engine.host.shared and not handle.engine.host.writing
+class _Wait:
+    def __init__(self, handle: Handle, timeout: float | None, what: str) -> None:
+        self._handle, self._timeout, self._what = handle, timeout, what
+        self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self._seen: int | None = None
+        self._pause = _FIRST_POLL
+        self._polled = 0.0
+
+    def changed(self) -> bool:
+        self._polled = time.monotonic()
+        seen, self._seen = self._seen, self._handle.read(reads.version)
+        self._pause = min(2 * self._pause, _LAST_POLL) if seen == self._seen else _FIRST_POLL
+        return seen != self._seen
+
+    def rest(self) -> float:
+        """The seconds until the next poll."""
+        now, host = time.monotonic(), self._handle.engine.host
+        if now >= self._deadline:
+            raise WaitTimeoutError(
+                f"Timeout: timed out after {self._timeout} s waiting for {self._what}"
+            )
         # A look that took long earns as long a rest, so that waiters leave the writers room.
-        rest = _REMOTE_POLL if remote else max(pause, now - started)
-        yield rest if deadline is None else min(rest, deadline - now)
-        pause = min(2 * pause, _LAST_POLL)
+        rest = max(self._pause, now - self._polled)
+        return min(_REMOTE_POLL if host.shared and not host.writing else rest, self._deadline - now)
+
+    def watch(self) -> bool:
+        """Whether it changes soon."""
+        end = time.monotonic() + _WATCH
+        while time.monotonic() < end:
+            time.sleep(self.rest())
+            if self.changed():
+                return True
+        return False
 
 
 def until(handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str) -> T:
     """Call `look` now and after each change, until it returns something."""
-    pace = _pace(handle, timeout, what)
-    while True:
-        if pause := next(pace):
-            time.sleep(pause)
-        elif (result := look()) is not None:
-            return result
+    wait = _Wait(handle, timeout, what)
+    wait.changed()
+    while (result := look()) is None:
+        while not threads.start(wait.watch).result():  # Or each poll would wake two threads.
+            pass
+    return result
 
 
 async def until_async(
-    handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str
+    handle: Handle, look: Callable[[], Awaitable[T | None]], timeout: float | None, what: str
 ) -> T:
     """As `until`. A waiter holds no thread between looks, and stops when it is cancelled."""
     import asyncio
 
-    pace = _pace(handle, timeout, what)
+    wait = _Wait(handle, timeout, what)
     while True:
         # Reading the counter takes microseconds, unless another thread is in a transaction.
-        busy = handle.engine.catalog.lock.locked() or handle.engine.host.shared
-        if pause := await asyncio.to_thread(next, pace) if busy else next(pace):
-            await asyncio.sleep(pause)
-        elif (result := await asyncio.to_thread(look)) is not None:
+        busy = handle.engine.catalog.busy or handle.engine.host.shared
+        changed = await asyncio.to_thread(wait.changed) if busy else wait.changed()
+        if changed and (result := await look()) is not None:
             return result
+        await asyncio.sleep(wait.rest())

@@ -1,8 +1,8 @@
 """TransferQueue's client: samples by index, and task queues over them."""
 
-import os
+import asyncio
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,15 +11,16 @@ from tensordict import TensorDict
 from tqlite.asynchronous import twin
 from tqlite.catalog import reads, tasks
 from tqlite.catalog.changes import Changes, Terms
-from tqlite.engine import clearing, waiting
+from tqlite.engine import clearing
 from tqlite.engine.engine import Handle
 from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.store import Parser, Store, prepared_put
 from tqlite.tensors import assemble, encode, parser, tagging
-from tqlite.transferqueue import dispatch, field_schemas, indexes, settings, status
+from tqlite.transferqueue import dispatch, field_schemas, indexes, status
 from tqlite.transferqueue.batch_meta import BatchMeta, positions_by_partition
 from tqlite.transferqueue.current import current_store
+from tqlite.transferqueue.fetching import Fetch, field_names
 from tqlite.values import names, tags as tag_codec
 
 Mode = Literal["fetch", "force_fetch", "insert"]
@@ -45,38 +46,6 @@ class TransferQueueClient:
     def close(self) -> None:
         """A client holds nothing of its own: `tqlite.close` closes the store."""
 
-    def _request(
-        self,
-        data_fields: Any,
-        batch_size: int,
-        partition_id: str,
-        task_name: str | None,
-        config: Mapping[str, Any] | None,
-    ) -> tuple[Callable[[], BatchMeta | None], str]:
-        """One try at a batch, which gives None to wait; and what is waited for."""
-        partition, fields = names.check_name(partition_id, "partition"), _fields(data_fields)
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise InvalidInputError(
-                f"batch_size must be a positive integer, not {brief(batch_size)}"
-            )
-        task = names.check_name(task_name, "task_name")
-        polling, sampler = settings.current(self._handle)
-        paths: list[names.FieldPath] = [(name,) for name in fields]
-        request = dispatch.Request(
-            self._handle, partition, task, paths, int(batch_size), sampler, dict(config or {})
-        )
-
-        def attempt() -> BatchMeta | None:
-            if batch := request.attempt():
-                return indexes.meta_of(self._handle, batch, fields, ready=True)
-            return BatchMeta() if polling else None
-
-        return (
-            attempt,
-            f"{batch_size} samples with fields {listed(fields)} for task {task!r} in partition "
-            f"{partition!r}; to wait longer, pass timeout= (math.inf waits for good)",
-        )
-
     def get_meta(
         self,
         data_fields: Sequence[str],
@@ -96,13 +65,9 @@ class TransferQueueClient:
         empty samples to put into.
         """
         if mode == "fetch":
-            attempt, what = self._request(
-                data_fields, batch_size, partition_id, task_name, sampling_config
-            )
-            if (meta := attempt()) is not None:
-                return meta
-            return waiting.until(self._handle, attempt, _timeout(timeout), what)
-        partition, fields = names.check_name(partition_id, "partition"), _fields(data_fields)
+            asked = data_fields, batch_size, partition_id, task_name, sampling_config
+            return Fetch(self._handle, *asked, timeout).wait()
+        partition, fields = names.check_name(partition_id, "partition"), field_names(data_fields)
         if mode == "insert":
             batch = self._handle.put(Put.checked(_new_keys(batch_size), partition))
             meta = indexes.meta_of(self._handle, batch, [], ready=False)
@@ -129,13 +94,13 @@ class TransferQueueClient:
         *,
         timeout: float | None = None,
     ) -> BatchMeta:
-        """As `get_meta`. While it waits it holds no thread, and can be cancelled."""
+        """As `get_meta`. While it waits it holds no thread. Cancelled, it consumes nothing."""
         if mode != "fetch":
-            return await twin(self.get_meta)(data_fields, batch_size, partition_id, mode)
-        attempt, what = await twin(self._request)(
-            data_fields, batch_size, partition_id, task_name, sampling_config
-        )
-        return await waiting.until_async(self._handle, attempt, _timeout(timeout), what)
+            get_meta = twin(self.get_meta, writes=True)
+            return await get_meta(data_fields, batch_size, partition_id, mode)
+        asked = data_fields, batch_size, partition_id, task_name, sampling_config
+        fetch = await asyncio.to_thread(Fetch, self._handle, *asked, timeout)
+        return await fetch.wait_async()
 
     def put(
         self,
@@ -222,14 +187,15 @@ class TransferQueueClient:
 
     def clear_samples(self, metadata: BatchMeta) -> None:
         """Remove the meta's samples. Those that are gone already are fine."""
-        for partition, positions in positions_by_partition(metadata).items():
-            ids = sorted({metadata.global_indexes[at] for at in positions})
-            clearing.clear(self._handle, partition, reads.by_ids, ids)
+        ids = {
+            partition: sorted({metadata.global_indexes[at] for at in positions})
+            for partition, positions in positions_by_partition(metadata).items()
+        }
+        clearing.clear_by_ids(self._handle, ids)
 
     def clear_partition(self, partition_id: str) -> None:
         """Remove a partition, with what its tasks and the sampler remember of it."""
-        self.store.clear_partition(partition_id)
-        dispatch.forget_partition(self._handle, partition_id)
+        dispatch.clear_partition(self._handle, names.check_name(partition_id, "partition"))
 
     def get_partition_list(self) -> list[str]:
         """The names of the partitions, oldest first."""
@@ -267,11 +233,11 @@ class TransferQueueClient:
     def get_production_status(self, data_fields: Sequence[str], partition_id: str) -> status.Status:
         """The partition's indexes, and a 1 for each field that each has. None for an
         unknown field."""
-        return self._handle.read(status.production, partition_id, _fields(data_fields))
+        return self._handle.read(status.production, partition_id, field_names(data_fields))
 
     def check_production_status(self, data_fields: Sequence[str], partition_id: str) -> bool:
         """Whether these fields were ever put into the partition, and all its samples have them."""
-        return self._handle.read(status.all_produced, partition_id, _fields(data_fields))
+        return self._handle.read(status.all_produced, partition_id, field_names(data_fields))
 
     def get_consumption_status(self, task_name: str, partition_id: str) -> status.Status:
         """The partition's indexes, and for each a 1 if the task has had it."""
@@ -291,34 +257,22 @@ class TransferQueueClient:
         self._handle.writer().locks.tasks.run(lambda: self._handle.write(change))
         return True
 
-    async_put = twin(put, puts=True)
-    async_set_custom_meta = twin(set_custom_meta)
+    async_put = twin(put, writes=True)
+    async_set_custom_meta = twin(set_custom_meta, writes=True)
     async_get_data = twin(get_data)
-    async_clear_samples = twin(clear_samples)
-    async_clear_partition = twin(clear_partition)
+    async_clear_samples = twin(clear_samples, writes=True)
+    async_clear_partition = twin(clear_partition, writes=True)
     async_get_partition_list = twin(get_partition_list)
     async_kv_list = twin(kv_list)
-    async_kv_retrieve_meta = twin(kv_retrieve_meta)
+    async_kv_retrieve_meta = twin(kv_retrieve_meta, writes=True)
     async_kv_retrieve_keys = twin(kv_retrieve_keys)
     async_get_production_status = twin(get_production_status)
     async_check_production_status = twin(check_production_status)
     async_get_consumption_status = twin(get_consumption_status)
     async_check_consumption_status = twin(check_consumption_status)
-    async_reset_consumption = twin(reset_consumption)
-
-
-def _timeout(given: float | None) -> float:
-    """TransferQueue gives up after one sleep of its check interval, and drain loops end on that."""
-    if given is not None:
-        return given
-    interval = os.environ.get("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", 5)
-    return float(os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT") or interval)
+    async_reset_consumption = twin(reset_consumption, writes=True)
 
 
 def _new_keys(count: int) -> list[str]:
     prefix = uuid.uuid4().hex[:16]
     return [f"{prefix}-{n}" for n in range(count)]
-
-
-def _fields(given: Any) -> list[str]:
-    return names.check_names(() if given is None else given, "field name")

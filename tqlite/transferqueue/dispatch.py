@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tqlite.catalog import reads, tasks
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
+from tqlite.disk import calls
+from tqlite.engine import clearing
 from tqlite.engine.engine import Handle
 from tqlite.errors import SamplerError, listed
 from tqlite.tensors import tagging
@@ -22,6 +24,7 @@ from tqlite.values.names import FieldPath
 STATE = "sampler"
 
 _ALL = -1
+_Undo = Callable[[Changes], None] | None
 
 
 @dataclass
@@ -39,6 +42,7 @@ class _Decision:
     consumed: Sequence[int]
     grants: dict[str, list[int]] = field(default_factory=dict)
     state: str | None = None
+    state_before: str | None = None
 
 
 @dataclass
@@ -53,6 +57,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self._rank = self._batch = None
+        self._undo: _Undo = None
+        self.may_have_taken = False
         if isinstance(self.sampler, RememberingSampler) and type(self.sampler) in BUILT_IN.values():
             with self._in_sampler():
                 self._rank, self._batch = self.sampler._rank_and_batch(self.config)
@@ -82,10 +88,23 @@ class Request:
     def _attempt(self) -> Batch | None:
         decide = self._built_in if type(self.sampler) in BUILT_IN.values() else self._custom
         while (decision := decide()) is not None:
-            batch = self.handle.write(functools.partial(self._commit, decision=decision))
+            self.may_have_taken = True
+            batch, undo = self.handle.write(functools.partial(self._commit, decision=decision))
             if batch is not None:
+                self._undo = undo if batch else None
                 return batch or None
         return None
+
+    def give_back(self) -> None:
+        """For a caller that has left, and has cancelled any attempt that is still running."""
+
+        def undo() -> None:
+            if self._undo:
+                self.handle.write(self._undo)
+            self._undo = None
+
+        if self.may_have_taken:
+            self.handle.writer().locks.tasks.run(undo)
 
     def _offer(self, db: Database, limit: int) -> _Offer:
         partition = reads.partition(db, self.partition_id)
@@ -139,27 +158,49 @@ class Request:
         state = None if after == before else after
         if not chosen and state is None:
             return None
-        return _Decision(chosen, consumed if chosen else [], state=state)
+        return _Decision(chosen, consumed if chosen else [], state=state, state_before=before)
 
-    def _commit(self, changes: Changes, decision: _Decision) -> Batch | None:
-        """None if a chosen sample was cleared in the meantime."""
+    def _commit(self, changes: Changes, decision: _Decision) -> tuple[Batch | None, _Undo]:
+        """The batch is None if a chosen sample was cleared in the meantime."""
         db, number, rank = changes.db, _name(self._batch), _name(self._rank)
         partition = reads.partition(db, self.partition_id)
         batch = reads.by_ids(db, partition, decision.chosen)
         if len(batch) < len(decision.chosen):
             tasks.revoke(changes, tasks.find(db, partition, self.task), number, rank)
-            return None
+            return None, None
         if not partition.id:
-            return batch
+            return batch, None
         consumed = decision.consumed
         if consumed is not decision.chosen:
             consumed = reads.by_ids(db, partition, consumed).ids
+        undo = self._undoing(db, tasks.find(db, partition, self.task), set(consumed), decision)
         task = tasks.consume(changes, partition, self.task, set(consumed))
         for each, ids in decision.grants.items():
             tasks.grant(changes, task, number, each, ids, taken=each == rank)
         if decision.state is not None:
             changes.set_note(STATE, type(self.sampler).__qualname__, decision.state)
-        return batch
+        return batch, undo
+
+    def _undoing(
+        self, db: Database, before: tasks.Task, consumed: set[int], decision: _Decision
+    ) -> _Undo:
+        """What takes back the decision, which is about to be committed."""
+        fresh, sampler = (
+            tasks.among_unconsumed(db, before, consumed),
+            type(self.sampler).__qualname__,
+        )
+
+        def undo(changes: Changes) -> None:
+            partition = reads.partition(changes.db, self.partition_id)
+            task = tasks.find(changes.db, partition, self.task)
+            tasks.give_back(changes, task, fresh)
+            if fresh and decision.grants:  # They stay this rank's, for when it asks again.
+                number, rank = _name(self._batch), _name(self._rank)
+                tasks.grant(changes, task, number, rank, list(decision.chosen), taken=False)
+            if decision.state and reads.note(changes.db, STATE, sampler) == decision.state:
+                changes.set_note(STATE, sampler, decision.state_before)
+
+        return undo
 
 
 def _name(value: Any) -> str:
@@ -174,8 +215,9 @@ def load_state(handle: Handle, sampler: BaseSampler) -> str:
     return settings.pack(handle, sampler.save_checkpoint())
 
 
-def forget_partition(handle: Handle, partition: str) -> None:
-    """Tell a custom sampler that a partition is gone."""
+@calls.shielded
+def clear_partition(handle: Handle, partition: str) -> None:
+    """And tell a custom sampler that it is gone."""
 
     def forget(sampler: BaseSampler) -> None:
         load_state(handle, sampler)
@@ -183,5 +225,6 @@ def forget_partition(handle: Handle, partition: str) -> None:
         state = settings.pack(handle, sampler.save_checkpoint())
         handle.write(lambda changes: changes.set_note(STATE, type(sampler).__qualname__, state))
 
+    clearing.clear_partition(handle, partition)
     if handle.read(reads.notes, STATE):
         handle.writer().locks.tasks.run(functools.partial(forget, settings.current(handle)[1]))
