@@ -14,7 +14,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, Ten
 
 import tqlite
 from tqlite import KVBatchMeta
-from tqlite.catalog import reads
+from tqlite.catalog import joined
 
 
 def test_kv_put_takes_one_sample_and_any_other_value_is_one_object(store):
@@ -426,7 +426,7 @@ def test_a_column_that_a_get_returned_can_be_put_as_one_object(store):
 
 
 def test_old_sqlite_joins_columns_as_hex(store, monkeypatch):
-    monkeypatch.setattr(reads, "JOINS_BYTES", False)
+    monkeypatch.setattr(joined, "JOINS_BYTES", False)
     store.kv_batch_put(["", "a\0é"], "p", {"x": [torch.zeros(2), "text"]})
     assert same(column(store, list(store.kv_list()["p"]), "p", "x"), [torch.zeros(2), "text"])
     assert [sample["_key"] for sample in store.dataset("p", with_keys=True)] == ["", "a\0é"]

@@ -267,11 +267,10 @@ def pieces(page: Batch, paths: Sequence[FieldPath]) -> list[Batch]:
 
 
 def _values(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[dict[FieldPath, Any]]:
-    """Each is checked against its checksum."""
     values: list[dict[FieldPath, Any]] = [{} for _ in range(len(batch))]
-    checked = ValueReader.of(reader, batch, verify=True)
+    value_reader = ValueReader.of(reader, batch, unmapped=True)
     for column in batch.all_columns(paths):
-        read = checked.read(column, raw_values)
+        read = value_reader.read(column, raw_values)
         for row, value in zip(column.positions.tolist(), read, strict=True):
             values[row][column.field.path] = value
     return values

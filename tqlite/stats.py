@@ -186,7 +186,7 @@ def gather(scan: Scan, by: list[str], names: list[str]) -> list[GroupStats]:
         groups = partitions.setdefault(page.partition.name, {})
         for batch in pieces(page, paths):
             members, labels = _add_tags(groups, batch, by, names)
-            reader = ValueReader.of(scan._reader, batch, verify=True)
+            reader = ValueReader.of(scan._reader, batch, unmapped=True)
             for column in batch.all_columns(paths):
                 ordered = column.part(labels[column.positions].argsort(kind="stable"))
                 _add_column(members, labels[ordered.positions], ordered, reader)

@@ -11,7 +11,7 @@ from tqlite.disk import byte_locks
 from tqlite.disk.byte_locks import EXCLUSIVE, SHARED
 from tqlite.disk.files import Descriptor
 
-_READERS = (0x40000002, 510)  # Of the database. Each connection shares them while it is open.
+_READERS = 0x40000002  # Of the database. Each connection shares 510 from here while it is open.
 _INDEX_IN_USE = 128  # Of the index. Whoever finds it free builds the index anew.
 _CANARIES = 1 << 32  # Of the index, beyond what SQLite uses.
 
@@ -23,7 +23,8 @@ class Anchor:
         self._database, self._index = Descriptor(catalog), Descriptor(f"{catalog}-shm")
         self._canary = _CANARIES + int.from_bytes(os.urandom(7), "little")
         self._holds_index = False
-        byte_locks.try_to_take(self._database.fd, SHARED, *_READERS)
+        byte_locks.try_to_take(self._database.fd, SHARED, _READERS)
+        Descriptor(catalog).close()  # Only an older tqlite is now seen to hold the other 509.
         self._plant_canary()
         self.held()
 
@@ -46,7 +47,7 @@ class Anchor:
         return False
 
 
-def in_use_elsewhere(catalog: str) -> bool:
-    """Whether another process is connected to it. This one must not be."""
+def older_connection(catalog: str) -> byte_locks.Held | None:
+    """The lock of any connection that has no anchor."""
     file = Descriptor(catalog)
-    return byte_locks.held_by_others(file.fd, EXCLUSIVE, *_READERS) is not None
+    return byte_locks.held_by_others(file.fd, EXCLUSIVE, _READERS + 1)

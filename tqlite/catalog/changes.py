@@ -2,26 +2,33 @@
 
 import itertools
 import json
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, shapes
 from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.values import tags
 from tqlite.values.batch import ID_MASK, Batch, Partition
-from tqlite.values.schema import NO_FIELDS, Seen, merger, updated_seen
+from tqlite.values.schema import NO_FIELDS, Seen, merger
+from tqlite.values.seals import SCHEMA_BITS
 
-_OF_PARTITION = "task IN (SELECT id FROM tasks WHERE part = ?1)"
+_OF_PARTITION = "task IN (SELECT id FROM tasks WHERE part = ?)"
 _SAVE_FOR_UNDO = (
-    "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ?1 AND row IN (...)"
+    "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ? AND row IN (...)"
 )
-_INSERT = "INSERT OR ROLLBACK INTO {} (part, version, row, key, tag, layout, extents) VALUES ..."
+_INSERT = (
+    "INSERT OR ROLLBACK INTO {} (part, version, row, key, tag, layout, extents, seal, tag_seal)"
+    " SELECT ?, ?, column1, column2, column3, column4, column5,"
+    f" column6 + (column4 & {SCHEMA_BITS}), column7 FROM (VALUES ...)"
+)
 _UPSERT = _INSERT + (
-    " ON CONFLICT (row) DO UPDATE SET version = excluded.version, tag = excluded.tag,"
-    " layout = excluded.layout, extents = excluded.extents"
+    " WHERE 1 ON CONFLICT (row) DO UPDATE SET version = excluded.version, tag = excluded.tag,"
+    " layout = excluded.layout, extents = excluded.extents, seal = excluded.seal,"
+    " tag_seal = excluded.tag_seal"
 )
 
 
@@ -53,10 +60,10 @@ class Changes:
         self.next_sample = self.state.next_sample
         self.next_segment = self.state.next_segment
         self.unsynced_since = self.state.unsynced_since
-        self.ledger = Ledger()
+        self.ledger = Ledger(self.version)
 
     def finish(self) -> None:
-        self.ledger.write(self.db, keep_unused=self.unsynced_since is not None)
+        self.ledger.write(self.db, self.unsynced_since)
         self.db.execute(
             "UPDATE state SET version = ?, next_sample = ?, next_segment = ?, unsynced_since = ?",
             (self.version, self.next_sample, self.next_segment, self.unsynced_since),
@@ -66,26 +73,26 @@ class Changes:
         if not self.durable and self.unsynced_since is None:
             self.unsynced_since = self.version
 
-    def _partition_for(self, name: str, seen: Seen, *, is_listed: bool) -> Partition:
+    def _partition_for(self, name: str, *, is_listed: bool) -> Partition:
         """The partition as it must be to take a put."""
-        old = reads.partition(self.db, name)
-        if not old.id:
-            sql = "INSERT INTO partitions VALUES (NULL, ?, 0, 0, '[]')"
-            old = Partition(self.db.execute(sql, (name,)).lastrowid or 0, name)
-            if old.id > MAX_PARTITION:
+        partition = reads.partition(self.db, name)
+        if not partition.id:
+            sql = "INSERT INTO partitions VALUES (NULL, ?, 0, 0, 0, ?)"
+            partition = Partition(self.db.execute(sql, (name, shapes.SPARE)).lastrowid or 0, name)
+            if partition.id > MAX_PARTITION:
                 raise InvalidInputError(f"a store holds at most {MAX_PARTITION} partitions")
-        new = (old.listed or int(is_listed), updated_seen(old.shapes, seen))
-        if new == (old.listed, old.shapes):
-            return old
-        self.db.execute("UPDATE partitions SET listed = ?, shapes = ? WHERE id = ?", (*new, old.id))
-        return old._replace(listed=new[0], shapes=new[1])
+        if is_listed and not partition.listed:
+            self.db.execute("UPDATE partitions SET listed = 1 WHERE id = ?", (partition.id,))
+            return partition._replace(listed=1)
+        return partition
 
     def put(self, batch: Batch, seen: Seen, terms: Terms = USUAL) -> Batch:
         """Lay a batch whose values are in segments over the samples that exist, and return those
         samples as they now are. `seen` is what the put has seen of their shapes."""
         self.note_unsynced()
-        partition = self._partition_for(batch.partition.name, seen, is_listed=not terms.kept)
+        partition = self._partition_for(batch.partition.name, is_listed=not terms.kept)
         self.ledger.declare_schemas(self.db)
+        partition = shapes.add(self.db, partition, seen)
         old = Batch(partition) if terms.kept else reads.by_keys(self.db, partition, batch.keys)
         _check_terms(old, batch, terms)
         first = partition.first_row + self.next_sample
@@ -101,10 +108,12 @@ class Changes:
         """Write `new`, of which `old` holds the rows that exist already."""
         schema_ids = [schema.id for schema in new.schemas]
         blobs = map(bytearray, new.packed_rows)  # sqlite3 binds these faster than bytes.
-        rows = zip(new.numbers, new.keys, new.tag_texts, schema_ids, blobs, strict=True)
+        starts = new.seal_starts()
+        seals = new.extent_seals(starts), new.tag_seals(starts)
+        rows = zip(new.numbers, new.keys, new.tag_texts, schema_ids, blobs, *seals, strict=True)
         values = list(itertools.chain.from_iterable(rows))
         sql = (_UPSERT if old else _INSERT).format(table)
-        for_many(self.db, sql, (new.partition.id, self.version), values, "(?1,?2,?,?,?,?,?)", 5)
+        for_many(self.db, sql, (new.partition.id, self.version), values, "(?,?,?,?,?,?,?)", 7)
         self._count(table, old, new)
 
     def _count(self, table: str, old: Batch, new: Batch) -> None:
@@ -115,10 +124,13 @@ class Changes:
         self.ledger.used_by(new.numbers)
 
     def move(self, table: str, old: Batch, extents: Sequence[bytes]) -> None:
-        """Point rows at the same values in another place. They keep their version."""
-        sql = f"UPDATE {table} SET extents = ? WHERE row = ?"
-        self.db.executemany(sql, zip(extents, old.numbers, strict=True))
-        self._count(table, old, old.with_extents(old.schemas, extents))
+        """Point rows at the same values in another place. They keep their version, and their seals
+        change only by as much as the move changes them, so that damage is still found."""
+        new, starts = old.with_extents(old.schemas, extents), old.seal_starts()
+        differences = map(operator.sub, new.extent_seals(starts), old.extent_seals(starts))
+        sql = f"UPDATE {table} SET extents = ?, seal = seal + ? WHERE row = ?"
+        self.db.executemany(sql, zip(extents, differences, old.numbers, strict=True))
+        self._count(table, old, new)
 
     def clear(self, batch: Batch) -> None:
         part = batch.partition.id
@@ -135,7 +147,7 @@ class Changes:
                 for_many(self.db, sql, (part,), batch.numbers)
 
     def written_after(self, version: int, numbers: Sequence[int]) -> set[int]:
-        sql = "SELECT row FROM samples WHERE version > ?1 AND row IN (...)"
+        sql = "SELECT row FROM samples WHERE version > ? AND row IN (...)"
         return {row for (row,) in for_many(self.db, sql, (version,), numbers)}
 
     def delete(self, table: str, batch: Batch) -> None:
@@ -156,11 +168,12 @@ class Changes:
         self.drop_if_unused(partition)
 
     def drop_if_unused(self, partition: Partition) -> None:
-        self.db.execute(
-            "DELETE FROM partitions WHERE id = ?1 AND NOT listed"
-            f" AND NOT EXISTS (SELECT 1 FROM {KEPT} WHERE part = ?1)",
-            (partition.id,),
+        sql = (
+            "DELETE FROM partitions WHERE id = ? AND NOT listed"
+            f" AND NOT EXISTS (SELECT 1 FROM {KEPT} WHERE part = partitions.id)"
         )
+        if self.db.execute(sql, (partition.id,)).rowcount:
+            self.db.execute("DELETE FROM shapes WHERE part = ?", (partition.id,))
 
     def drop_fields(self, name: str, fields: frozenset[str]) -> None:
         for page in reads.pages(reads.within(self.db), reads.partition(self.db, name)):
@@ -180,7 +193,7 @@ class Changes:
         for_many(self.db, "DELETE FROM segments WHERE id IN (...)", (), numbers)
 
     def mark_dead(self, numbers: Sequence[int], now: float) -> None:
-        for_many(self.db, "UPDATE segments SET died = ?1 WHERE id IN (...)", (now,), numbers)
+        for_many(self.db, "UPDATE segments SET died = ? WHERE id IN (...)", (now,), numbers)
 
     def mark_synced(self) -> None:
         self.db.execute("UPDATE segments SET synced = size WHERE synced < size AND live > 0")
@@ -191,11 +204,13 @@ class Changes:
     def roll_back_unsynced(self) -> None:
         """Undo every put since the last sync. Samples that were cleared since stay cleared."""
         unsynced = reads.Scope(commits=(self.unsynced_since or self.version, self.version))
-        for table, batch in reads.all_pages(reads.within(self.db), unsynced):
+        for table, batch in reads.all_pages(reads.within(self.db), unsynced, reads.UNCHECKED):
             self.delete(table, batch)
             sql = f"INSERT INTO {table} SELECT * FROM undo WHERE row IN (...)"
             for_many(self.db, sql, (), batch.numbers)
-            earlier = reads.by_numbers(self.db, batch.partition, batch.numbers, table)
+            earlier = reads.by_numbers(
+                self.db, batch.partition, batch.numbers, table, reads.UNCHECKED
+            )
             self.ledger.count(table, earlier, +1)
         self.mark_synced()
 

@@ -21,13 +21,16 @@ from tqlite.disk import byte_locks, calls, files, forks
 from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
 
 T = TypeVar("T")
-Database = sqlite3.Connection
 
 WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", "copy"
 SIDE_FILES = ("-wal", "-shm")
 
 _MOST_VARIABLES = 900  # Old SQLite builds allow 999 in a statement.
 CACHE_SIZE = -65536  # 64 MiB.
+
+
+class Database(sqlite3.Connection):
+    format = tables.FORMAT  # An older one is only read.
 
 
 class CatalogFile(NamedTuple):
@@ -47,11 +50,12 @@ def _connect(path: str, mode: str) -> Database:
         check_same_thread=False,
         cached_statements=256,
         uri=True,
+        factory=Database,
     )
 
 
 def temporary_database() -> Database:
-    return sqlite3.connect("", isolation_level=None, check_same_thread=False)
+    return sqlite3.connect("", isolation_level=None, check_same_thread=False, factory=Database)
 
 
 def create(
@@ -114,7 +118,7 @@ class Connection:
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
                 f"PRAGMA cache_size = {CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
             )
-            tables.check(self.db, file.path)
+            self.db.format = tables.check(self.db, file.path)
             if file.mode == COPY:
                 repair(self.db)
             elif file.mode != FROZEN and byte_locks.belong_to_files():
@@ -213,8 +217,8 @@ def for_many(
 ) -> list[Any]:
     """Run `sql` for all `values`, and return its rows. `...` stands for `item` repeated.
 
-    Each item takes `width` values. `shared` fills the numbered variables, which must all come
-    before the first bare one. Counts are powers of two, so that few statements are ever prepared.
+    Each item takes `width` values. `shared` fills the variables before the first item. Counts
+    are powers of two, so that few statements are ever prepared.
     """
     rows: list[Any] = []
     start, most = 0, _MOST_VARIABLES // width

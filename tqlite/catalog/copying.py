@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, shapes
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import CACHE_SIZE, Database, in_sqlite, temporary_database
 from tqlite.catalog.tables import KEPT, LIVE
@@ -28,6 +28,7 @@ class Scratch:
     def copy_of(cls, db: Database) -> "Scratch":
         """The state that `db` sees."""
         copy = cls()
+        copy._db.format = db.format
         db.execute("PRAGMA cache_size = -2048")  # Or the pages would pile up in this process.
         try:
             copy.run(db.backup)
@@ -56,15 +57,18 @@ def replace_all(
     """
     db = changes.db
     changes.ledger.drop_everything(db)
-    for table in (LIVE, KEPT, "partitions", "tasks", "pending", "grants"):
+    for table in (LIVE, KEPT, "partitions", "shapes", "tasks", "pending", "grants"):
         db.execute(f"DELETE FROM {table}")
     db.execute("DELETE FROM notes WHERE kind IN ('view', 'sampler')")
     changes.next_sample = max(changes.next_sample, shift + reads.state(source).next_sample)
-    db.executemany("INSERT INTO partitions VALUES (?,?,?,?,?)", reads.partitions(source))
+    for partition in reads.partitions(source):
+        db.execute("INSERT INTO partitions VALUES (?,?,?,?,?,?)", (*partition, shapes.SPARE))
+        shapes.write(db, partition, shapes.all_seen(source, partition))
     for old in reads.segments(source):
         if old.id in segments:
-            sql = "UPDATE segments SET size = ?1, synced = ?1, first = ?2, last = ?3 WHERE id = ?4"
-            db.execute(sql, (old.size, old.first + shift, old.last + shift, segments[old.id]))
+            sql = "UPDATE segments SET size = ?, synced = ?, first = ?, last = ? WHERE id = ?"
+            ids = old.first + shift, old.last + shift
+            db.execute(sql, (old.size, old.size, *ids, segments[old.id]))
     for table, batch in reads.all_pages(reads.within(source)):
         moved = batch.edited(lambda column: column.extents.renumber(segments))
         moved.numbers = [number + shift for number in batch.numbers]

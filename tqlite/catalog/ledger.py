@@ -16,7 +16,8 @@ from tqlite.values.schema import Schema
 class Ledger:
     """The sum of one transaction's changes. Every row that is written or deleted passes here."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int = 0) -> None:
+        self._version = version
         self._declared: set[tuple[int, bool, Schema]] = set()
         self._ids = ID_MASK, 0
         # By partition, whether kept, and schema: samples, stored bytes and raw bytes.
@@ -76,23 +77,24 @@ class Ledger:
     def declare_schemas(self, db: Database) -> None:
         """Let this transaction read back the rows that it has written so far."""
         for part, kept, schema in self._totals.keys() - self._declared:
-            db.execute(_INSERT_SCHEMA, (0, 0, 0, part, kept, schema.id, schema.spec))
+            db.execute(_INSERT_SCHEMA, (0, 0, 0, part, kept, schema.id, schema.spec, self._version))
             self._declared.add((part, kept, schema))
 
-    def write(self, db: Database, *, keep_unused: bool) -> None:
-        """Apply the sums. With `keep_unused`, schemas outlast their samples, for undo rows."""
+    def write(self, db: Database, unsynced_since: int | None) -> None:
+        """Apply the sums. A schema from before the last sync stays, for the undo rows."""
         for (part, kept, schema), total in self._totals.items():
             row = (part, kept, schema.id)
             if any(total) and not db.execute(_UPDATE_SCHEMA, (*total, *row)).rowcount:
-                db.execute(_INSERT_SCHEMA, (*total, *row, schema.spec))
-            if total[0] <= 0 and not keep_unused:
-                db.execute(f"DELETE FROM layouts WHERE {_SCHEMA} AND samples = 0", row)
+                db.execute(_INSERT_SCHEMA, (*total, *row, schema.spec, self._version))
+            if total[0] <= 0:
+                sql = f"DELETE FROM layouts WHERE {_SCHEMA} AND samples = 0 AND version >= ?"
+                db.execute(sql, (*row, unsynced_since or 0))
         for segment, ends in self._ends.items():
             values = (self._live.get(segment, 0), *ends, *self._ids, segment)
             if not db.execute(_UPDATE_APPENDED, values).rowcount:
                 raise DiskError(
                     f"segment {segment} was reclaimed while this process wrote to it, so its locks "
-                    "were lost; never open or copy a store's files in a process that writes to it"
+                    "were lost; nothing was committed"
                 )
         for segment, change in self._live.items():
             if change and segment not in self._ends:
@@ -107,8 +109,8 @@ _UPDATE_SCHEMA = (
     f"UPDATE layouts SET samples = samples + ?, stored = stored + ?, raw = raw + ? WHERE {_SCHEMA}"
 )
 _INSERT_SCHEMA = (
-    "INSERT OR IGNORE INTO layouts (samples, stored, raw, part, cleared, id, spec) VALUES "
-    "(?,?,?,?,?,?,?)"
+    "INSERT OR IGNORE INTO layouts (samples, stored, raw, part, cleared, id, spec, version) "
+    "VALUES (?,?,?,?,?,?,?,?)"
 )
 _UPDATE_APPENDED = """UPDATE segments SET live = live + ?, size = max(size, ?),
     synced = max(synced, ?), first = min(first, ?), last = max(last, ?), died = NULL WHERE id = ?"""

@@ -1,32 +1,27 @@
 """Reading the catalog. Each function takes the connection, inside a transaction.
 
-Samples come as a `Batch`, by key, by number or page by page. SQLite joins each column of many rows
-into one value. Fetching row by row would make several objects a row, and release the GIL for each,
-which a busy thread then keeps for milliseconds.
+Samples come as a `Batch`, by key, by number or page by page.
 """
 
-import functools
 import json
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tqlite.catalog import joined
 from tqlite.catalog.connection import Database, for_many
+from tqlite.catalog.joined import DamagedRow, Parts as Parts, Select
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
-from tqlite.values.batch import ID_MASK, TAG_SEPARATOR, Batch, Partition
+from tqlite.values.batch import ID_MASK, Batch, Partition
 from tqlite.values.names import FieldPath
 from tqlite.values.schema import Schema, parse_schema
 
 PAGE = 4096
 LARGE_PAGE = 1 << 14
 
-# Older releases cut a joined value at its first zero byte, so there it goes as hex digits.
-JOINS_BYTES = sqlite3.sqlite_version_info >= (3, 40)
 
 Read = Callable[..., Any]  # `read(query, *args)` returns `query(db, *args)`.
-
-_known_schemas: dict[int, Schema] = {}
 
 
 class State(NamedTuple):
@@ -60,16 +55,8 @@ class SegmentUsage(NamedTuple):
     died: float | None
 
 
-class Parts(NamedTuple):
-    """What to read of each sample."""
-
-    numbers: bool = True
-    keys: bool = True
-    tags: bool = True
-    extents: bool = True
-
-
 EVERYTHING = Parts()
+UNCHECKED = Parts(checked=False)
 EXTENTS = Parts(numbers=False, keys=False, tags=False)
 
 
@@ -94,68 +81,18 @@ def within(db: Database) -> Read:
 # Samples.
 
 
-@functools.cache
-def _select(parts: Parts, joins_bytes: bool) -> str:
-    joined = "CAST(group_concat({}, '') AS BLOB)" if joins_bytes else "group_concat(hex({}), '')"
-    columns = [
-        (parts.numbers, "group_concat(row)"),
-        (parts.keys, joined.format("key || x'ff'")),  # UTF-8 never holds that byte.
-        (parts.tags, f"group_concat(tag, '{TAG_SEPARATOR}')"),
-        (parts.extents, "group_concat(layout)"),
-        (parts.extents, joined.format("extents")),
-    ]
-    return "SELECT count(*), " + ", ".join(sql if wanted else "NULL" for wanted, sql in columns)
-
-
-def _bytes(joined: Any) -> bytes:
-    return bytes.fromhex(joined) if isinstance(joined, str) else joined or b""
-
-
-def _batch(db: Database, partition: Partition, table: str, parts: Parts, rows: list[Any]) -> Batch:
-    """From the rows of `_select`, each of which joins some samples."""
-    rows = [row for row in rows if row[0]]
-    if not rows:
-        return Batch(partition)
-    counts, numbers, keys, tags, schema_ids, extents = zip(*rows, strict=True)
-    size = sum(counts)
-    try:
-        batch = Batch(
-            partition,
-            size,
-            json.loads(f"[{','.join(numbers)}]") if parts.numbers else (),
-            _keys(b"".join(map(_bytes, keys)), size) if parts.keys else (),
-            TAG_SEPARATOR.join(tags) if parts.tags else (),
-            _schemas(db, partition, ",".join(schema_ids), size) if parts.extents else (),
-            b"".join(map(_bytes, extents)) if parts.extents else (),
-        )
-    except (TypeError, ValueError):
-        raise DamagedError("the catalog is damaged: a sample's row cannot be read") from None
+def _fetch(
+    db: Database,
+    partition: Partition,
+    table: str,
+    parts: Parts,
+    select: Select,
+    asked: Sequence[str] = (),
+) -> Batch:
+    batch = joined.fetch(db, partition, parts, select, asked)
     if table == KEPT:
         batch.kept = frozenset(batch.numbers)
     return batch
-
-
-def _keys(joined: bytes, count: int) -> list[str]:
-    keys = joined.decode("utf-8", "surrogateescape").split("\udcff")[:-1]
-    if len(keys) != count:
-        raise ValueError
-    return keys
-
-
-def _schemas(db: Database, partition: Partition, joined: str, count: int) -> list[Schema]:
-    first = joined[:21].partition(",")[0]
-    alike = f"{first}," * count == f"{joined},"
-    ids = [int(first)] if alike else list(map(int, joined.split(",")))
-    schemas = list(map(_known_schemas.get, ids))
-    if None in schemas:
-        stored = {used.schema.id: used.schema for used in usage(db, partition.id)}
-        if len(_known_schemas) > 1 << 16:
-            _known_schemas.clear()
-        _known_schemas.update(stored)
-        schemas = list(map(stored.get, ids))
-    if None in schemas or not (alike or len(ids) == count):
-        raise DamagedError("the catalog is damaged: a sample's schema is missing")
-    return schemas * count if alike else schemas  # type: ignore[return-value]
 
 
 def by_keys(
@@ -166,12 +103,18 @@ def by_keys(
     parts: Parts = EVERYTHING,
 ) -> Batch:
     """The samples that exist, in the order asked."""
-    # A CROSS JOIN keeps the order of the values. `?1` is named first so that they count from 2.
-    sql = (
-        f"{_select(parts, JOINS_BYTES)} FROM (SELECT ?1 AS id) p CROSS JOIN (VALUES ...) v "
-        f"CROSS JOIN {table} ON part = p.id AND key = v.column1"
-    )
-    return _batch(db, partition, table, parts, for_many(db, sql, (partition.id,), keys))
+    match = "part = p.id AND key = v.column1"
+    if not joined.is_sealed(db, parts):  # The row itself must agree with the index.
+        match = (
+            f"row IN (SELECT row FROM {table} WHERE {match}) AND +part = p.id AND +key = column1"
+        )
+    # A CROSS JOIN keeps the order of the values.
+    source = f" FROM (SELECT ? AS id) p CROSS JOIN (VALUES ...) v CROSS JOIN {table} ON {match}"
+
+    def select(columns: str) -> list[Any]:
+        return for_many(db, columns + source, (partition.id,), keys)
+
+    return _fetch(db, partition, table, parts, select, keys)
 
 
 def any_by_keys(db: Database, name: str, keys: Sequence[str]) -> Batch:
@@ -189,23 +132,40 @@ def all_by_keys(db: Database, name: str, keys: Sequence[str], parts: Parts = EVE
     batch = by_keys(db, named, keys, LIVE, parts)
     if len(batch) < len(keys):
         raise by_keys(db, named, keys).lacks(keys)
-    batch.keys = keys
     return batch
 
 
+def _among_numbers(db: Database, numbers: Sequence[int], table: str) -> Select:
+    source = f" FROM (VALUES ...) CROSS JOIN {table} ON row = column1"
+    return lambda columns: for_many(db, columns + source, (), numbers)
+
+
 def by_numbers(
-    db: Database, partition: Partition, numbers: Sequence[int], table: str = LIVE
+    db: Database,
+    partition: Partition,
+    numbers: Sequence[int],
+    table: str = LIVE,
+    parts: Parts = EVERYTHING,
 ) -> Batch:
     """The samples that exist, in the order asked."""
-    sql = (
-        f"{_select(EVERYTHING, JOINS_BYTES)} FROM (VALUES ...) CROSS JOIN {table} ON row = column1"
-    )
-    return _batch(db, partition, table, EVERYTHING, for_many(db, sql, (), numbers))
+    return _fetch(db, partition, table, parts, _among_numbers(db, numbers, table))
 
 
-def by_ids(db: Database, partition: Partition, ids: Sequence[int]) -> Batch:
+def by_ids(
+    db: Database,
+    partition: Partition,
+    ids: Sequence[int],
+    table: str = LIVE,
+    parts: Parts = EVERYTHING,
+) -> Batch:
     first = partition.first_row
-    return by_numbers(db, partition, [first | id for id in ids if 0 <= id <= ID_MASK])
+    numbers = [first | id for id in ids if 0 <= id <= ID_MASK]
+    return by_numbers(db, partition, numbers, table, parts)
+
+
+def damaged(db: Database, batch: Batch, table: str) -> list[DamagedRow]:
+    """Those of its rows that do not match their seals now."""
+    return list(joined.damaged_rows(db, batch.partition, _among_numbers(db, batch.numbers, table)))
 
 
 def merged(batches: Sequence[Batch]) -> Batch:
@@ -251,12 +211,15 @@ def _page(
         sql = f"SELECT row FROM {table} {condition} ORDER BY row LIMIT 1 OFFSET ?"
         [(end,)] = db.execute(sql, (first, end, size - 1)).fetchall() or [(end,)]
     parts = parts._replace(numbers=parts.numbers or scope.tables != (LIVE,))
-    batches = []
+
+    def of_table(table: str) -> Batch:
+        def select(columns: str) -> list[Any]:
+            return db.execute(f"{columns} FROM {table} {condition}", (first, end)).fetchall()
+
+        return _fetch(db, partition, table, parts, select)
+
     try:
-        for table in scope.tables:
-            sql = f"{_select(parts, JOINS_BYTES)} FROM {table} {condition}"
-            rows = db.execute(sql, (first, end)).fetchall()
-            batches.append(_batch(db, partition, table, parts, rows))
+        batches = list(map(of_table, scope.tables))
     except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
         if size == 1:
             raise
@@ -264,11 +227,15 @@ def _page(
     return merged(batches), end
 
 
-def all_pages(read: Read, scope: Scope = Scope()) -> Iterator[tuple[str, Batch]]:  # noqa: B008
+def all_pages(
+    read: Read,
+    scope: Scope = Scope(),  # noqa: B008
+    parts: Parts = EVERYTHING,
+) -> Iterator[tuple[str, Batch]]:
     """The live and the kept samples of every partition, with the table that each page is of."""
     for each in read(partitions):
         for table in (LIVE, KEPT):
-            for batch in pages(read, each, scope._replace(tables=(table,))):
+            for batch in pages(read, each, scope._replace(tables=(table,)), parts):
                 yield table, batch
 
 
@@ -289,17 +256,25 @@ def state(db: Database) -> State:
     return State(*rows[0])
 
 
+def format_of(db: Database) -> int:
+    return db.format
+
+
 def version(db: Database) -> int:
     return state(db).version
 
 
+def _select_partitions(db: Database) -> str:
+    return f"SELECT id, name, listed, removed, {'shapes' if db.format > 1 else 0} FROM partitions"
+
+
 def partition(db: Database, name: str) -> Partition:
-    rows = db.execute("SELECT * FROM partitions WHERE name = ?", (name,)).fetchall()
+    rows = db.execute(f"{_select_partitions(db)} WHERE name = ?", (name,)).fetchall()
     return Partition(*rows[0]) if rows else Partition(0, name)
 
 
 def partitions(db: Database) -> list[Partition]:
-    rows = db.execute("SELECT * FROM partitions ORDER BY id").fetchall()
+    rows = db.execute(f"{_select_partitions(db)} ORDER BY id").fetchall()
     return [Partition(*row) for row in rows]
 
 
@@ -315,8 +290,9 @@ def chosen_partitions(db: Database, name: str | None, *, kept: bool) -> list[Par
 
 def usage(db: Database, part: int | None = None) -> list[Usage]:
     sql = "SELECT part, cleared, samples, stored, raw, spec FROM layouts"
-    cursor = db.execute(sql) if part is None else db.execute(f"{sql} WHERE part = ?", (part,))
-    return [Usage(*row[:-1], parse_schema(row[-1])) for row in cursor.fetchall()]  # type: ignore[call-arg]
+    condition, values = ("", ()) if part is None else (" WHERE part = ?", (part,))
+    rows = db.execute(sql + condition, values).fetchall()
+    return [Usage(*row[:-1], parse_schema(row[-1])) for row in rows]  # type: ignore[call-arg]
 
 
 def live_usage(db: Database, partition: Partition, paths: Sequence[FieldPath] = ()) -> list[Usage]:

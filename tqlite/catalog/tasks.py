@@ -55,13 +55,13 @@ def consume(changes: Changes, partition: Partition, name: str, ids: Collection[i
             db.execute(sql, (task.id, *span))
             done = [base + id for id in ids]
         db.execute("UPDATE tasks SET seen = ? WHERE id = ?", (max(ids) + 1, task.id))
-    for_many(db, "DELETE FROM pending WHERE task = ?1 AND row IN (...)", (task.id,), done)
+    for_many(db, "DELETE FROM pending WHERE task = ? AND row IN (...)", (task.id,), done)
     return task
 
 
 def among_unconsumed(db: Database, task: Task, ids: Collection[int]) -> list[int]:
     base = task.partition.first_row
-    sql = "SELECT row FROM pending WHERE task = ?1 AND row IN (...)"
+    sql = "SELECT row FROM pending WHERE task = ? AND row IN (...)"
     pending = for_many(db, sql, (task.id,), [base + id for id in ids if id < task.seen])
     return [row & ID_MASK for (row,) in pending] + [id for id in ids if id >= task.seen]
 
@@ -70,7 +70,7 @@ def give_back(changes: Changes, task: Task, ids: Collection[int]) -> None:
     """Undo `consume`, for the samples that still exist."""
     changes.note_unsynced()
     rows = [task.partition.first_row + id for id in ids if id < task.seen]
-    sql = "INSERT OR IGNORE INTO pending SELECT ?1, row FROM samples WHERE row IN (...)"
+    sql = "INSERT OR IGNORE INTO pending SELECT ?, row FROM samples WHERE row IN (...)"
     for_many(changes.db, sql, (task.id,), rows)
 
 
@@ -96,8 +96,10 @@ def grants(db: Database, task: Task, batch: str) -> dict[str, list[int]]:
 
 def reserved(db: Database, task: Task) -> set[int]:
     """Samples that were set aside for a rank that has yet to ask."""
-    rows = db.execute("SELECT samples FROM grants WHERE task = ? AND NOT taken", (task.id,))
-    return {id for (ids,) in rows.fetchall() for id in reads.parse_json(ids)}
+    rows = db.execute(
+        "SELECT samples FROM grants WHERE task = ? AND NOT taken", (task.id,)
+    ).fetchall()
+    return {id for (ids,) in rows for id in reads.parse_json(ids)}
 
 
 def revoke(changes: Changes, task: Task, batch: str, rank: str) -> None:

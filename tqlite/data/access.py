@@ -2,52 +2,61 @@
 
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from tqlite.disk import arena
-from tqlite.disk.locks import Pin, check_identity, identity_of
+from tqlite.disk.locks import Identity, Pin, check_identity, identity_of
 from tqlite.disk.memory import MappedSegments
+from tqlite.disk.mounts import mount_of
 from tqlite.disk.reader import Reader
+from tqlite.engine import directory
 from tqlite.errors import DamagedError
 
 MAX_MAPPED = 8192  # Of the 65,530 mappings that Linux allows. More go through the reader's cache.
 
 
 class Access:
-    def __init__(
-        self, directory: str, segments: dict[int, int], *, local: bool, verify: bool
-    ) -> None:
-        self.directory, self.segments = directory, segments
-        self.reader = Reader(directory, local=local)
-        self._verify = verify
-        self.direct = local and not verify and len(segments) <= MAX_MAPPED
-        self._mapped = self.reader.mapped()
-        self._identity = identity_of(directory)
-        self._pin: Pin | None = Pin(directory, segments)
-        self._pid = os.getpid()
+    """`segments` has the size that each must have."""
+
+    def __init__(self, directory: str, segments: dict[int, int], *, unmapped: bool) -> None:
+        self.directory, self.segments, self._unmapped = directory, segments, unmapped
+        self._pid = 0
+        self._identity: Identity | None = None
+        self.hold()
         weakref.finalize(self, arena.release)
 
     def __getstate__(self) -> dict[str, Any]:
-        reader = Reader(self.directory, local=self.reader.local)
-        return {**vars(self), "reader": reader, "_mapped": reader.mapped(), "_pin": None, "_pid": 0}
+        """On another host, the same path is another mount, and maybe of another kind."""
+        kept = {name: vars(self)[name] for name in ("directory", "segments", "_unmapped")}
+        return {**kept, "_pid": 0, "_identity": None}
 
     def mapped(self) -> MappedSegments | None:
-        """What to copy values from, or None if each is to be checked."""
+        """What to copy values from, or None to read them with `pread`."""
         if self.direct:
             return self._mapped
-        return None if self._verify else self.reader.mapped()
+        return None if self._unmapped else self.reader.mapped()
 
     def hold(self) -> None:
-        """Pin the segments in this process too, if it is a worker."""
+        """Before any reading. It pins the segments in this process too, if that is a new one."""
+        if self._identity is None:
+            directory.claim(self.directory, create=False)
+            self.reader = Reader(self.directory, local=mount_of(self.directory).local)
+            self.direct = (
+                self.reader.local and not self._unmapped and len(self.segments) <= MAX_MAPPED
+            )
+            self._mapped = self.reader.mapped()
+            self._identity = identity_of(self.directory)
         check_identity(self.directory, self._identity)
         if self._pid != os.getpid():
-            self._pin, self._pid = Pin(self.directory, self.segments), os.getpid()
+            self._pin = Pin(self.directory, self.segments)
+            self._pid = os.getpid()
 
-    def check(self) -> None:
+    def check(self, some: Iterable[int] | None = None) -> None:
         """Raise if a segment is gone, or too short: touching its mapping would be a bus error."""
         self.hold()
-        for segment, size in self.segments.items():
-            if self.reader.size(segment) < size:
+        for segment in self.segments if some is None else some:
+            if segment in self.segments and self.reader.size(segment) < self.segments[segment]:
                 raise DamagedError(
                     f"segment {segment} of the store at {self.directory!r} is truncated"
                 )

@@ -17,6 +17,7 @@ from tqlite.values.names import FieldPath, nest, shown
 
 _READ_AHEAD_BYTES = 1 << 20
 _READ_AHEAD_ROWS = 256
+_FEW_SEGMENTS = 4
 
 
 class _Keys(Source):
@@ -50,6 +51,7 @@ class Batcher:
         self.selection, self.access = selection, access
         self._recipe = asked, access, style, allow_pickle
         selection.check_complete(asked)
+        access.hold()
         self._fields = [
             (pick.name, field_source(selection, pick, access, style, allow_pickle))
             for pick in selection.picks(asked)
@@ -89,6 +91,14 @@ class Batcher:
     def batch(self, positions: Ints) -> dict[str, Any]:
         offsets: SharedOffsets = {}
         return self._dict([source.batch(positions, offsets) for source in self._sources])
+
+    def check_segments(self, positions: Ints) -> None:
+        """For reads that have no pass to begin with such a check."""
+        if len(self.access.segments) <= _FEW_SEGMENTS:
+            return self.access.check()
+        stored = self.selection.fields.values()
+        columns = [column for field in stored for column in field.columns(positions)]
+        self.access.check({each for column in columns for each in column.extents.segments.tolist()})
 
     def samples(self, positions: Ints) -> list[dict[str, Any]]:
         with torch.inference_mode(False):  # They are read ahead, and may be used outside that mode.

@@ -127,6 +127,7 @@ class Indexed(data.Dataset[Any]):
             return []
         if not -count <= positions.min() <= positions.max() < count:
             raise IndexError(f"index out of range for a dataset of {count} samples")
-        self._batcher.access.hold()
-        samples = self._batcher.samples(positions % count)
+        positions = positions % count
+        self._batcher.check_segments(positions)
+        samples = self._batcher.samples(positions)
         return samples if self._transform is None else list(map(self._transform, samples))

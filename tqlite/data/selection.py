@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, shapes
 from tqlite.catalog.connection import Database
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
@@ -20,7 +20,7 @@ from tqlite.values import tags
 from tqlite.values.batch import Batch, Column, in_order_asked, joined_columns, keys_not_found
 from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath, shown
-from tqlite.values.schema import Field, selected
+from tqlite.values.schema import Field, Seen, selected
 
 log = logging.getLogger("tqlite")
 
@@ -83,7 +83,7 @@ class FieldExtents(NamedTuple):
 class Selection:
     partition: str
     version: int  # Of the catalog that it was read from.
-    shapes: str
+    shapes: Seen
     keys: Texts
     fields: dict[FieldPath, FieldExtents]
     tags: dict[str, Texts]  # Each sample's value, as `tags.value_texts` gives it.
@@ -182,7 +182,7 @@ def select(handle: Handle, query: Query) -> Selection:
     keys: list[Texts] = []
     tag_batches: list[Batch] = []
 
-    def read(db: Database) -> tuple[int, str]:
+    def read(db: Database) -> tuple[int, Seen]:
         """It packs what it reads, because filters are users' code and wait until it is over."""
         for parts in (columns, numbers, keys, tag_batches):
             parts.clear()  # A read may be tried again.
@@ -195,9 +195,10 @@ def select(handle: Handle, query: Query) -> Selection:
             keys.append(Texts.of(batch.keys))
             tag_batches.append(batch.only_tags())
             count += len(batch)
-        return reads.version(db), reads.partition(db, query.partition).shapes
+        partition = reads.partition(db, query.partition)
+        return reads.version(db), shapes.seen(reads.within(db), partition, columns)
 
-    version, shapes = handle.read(read)
+    version, seen = handle.read(read)
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches = [np.zeros(0, bool)]
     while tag_batches:
@@ -213,7 +214,7 @@ def select(handle: Handle, query: Query) -> Selection:
     everything = Selection(
         query.partition,
         version,
-        shapes,
+        seen,
         Texts.concatenated(keys),
         {path: FieldExtents.of(parts, count) for path, parts in columns.items()},
         {name: Texts.concatenated(texts) for name, texts in values.items()},

@@ -61,11 +61,10 @@ def agreed_batcher(
             selection = _caught_up(handle, query, selection, chosen)
             count = min(len(selection), chosen.samples)
         selection = selection.take(np.arange(count))
-        options, local = handle.options, handle.engine.reader.local
-        access = Access(handle.path, selection.segments(), local=local, verify=options.verify)
+        access = Access(handle.path, selection.segments(), unmapped=handle.options.verify)
     if wanted is not None and selection.snapshot() != wanted:
         raise changed("the snapshot", query.partition)
-    return Batcher(selection, query.picks, access, style, options.allow_pickle)
+    return Batcher(selection, query.picks, access, style, handle.options.allow_pickle)
 
 
 def _caught_up(handle: Handle, query: Query, selection: Selection, chosen: Offer) -> Selection:

@@ -1,6 +1,5 @@
 """One delivered field or tag of a dataset. Its layout is decided once, from the whole snapshot."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,13 +9,13 @@ import numpy as np
 import torch
 
 from tqlite.data.access import Access
+from tqlite.data.direct import DirectRows
 from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick
 from tqlite.data.windows import Window
-from tqlite.disk.memory import Located, Windows
 from tqlite.engine.reading import ValueReader
-from tqlite.errors import DamagedError, InvalidInputError, brief
+from tqlite.errors import InvalidInputError, brief
 from tqlite.tensors import assemble, tagging
 from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import dtypes, lists, tags
@@ -197,7 +196,7 @@ class TensorSource(_FieldSource):
     ) -> None:
         super().__init__(selection, pick, access, False)
         self._whole = self._shapes = whole
-        self._first: Ints | int | None = 0
+        self._first: Ints | None = None  # Of each row's window, if that is in one piece.
         if pick.window is not None:
             self._check_window(pick.window, whole)
             self._first, self._shapes = pick.window.starts(whole), pick.window.shapes(whole)
@@ -212,41 +211,53 @@ class TensorSource(_FieldSource):
             self._shapes = np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
         if self._field.ndim:
             self.lengths = self._shapes[:, self._form.dimension]
-        self._in_memory: Located | Windows | None = None
+        self._direct: DirectRows | None = None
         self._located = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_in_memory": None, "_located": False}
+        return {**vars(self), "_direct": None, "_located": False}
+
+    def _starts(self, rows: Any) -> Ints:
+        """The byte of each value at which its window begins, for one that is in one piece."""
+        assert self._first is not None
+        return self._first[rows] * self._whole[rows, 1:].prod(1) * self._field.itemsize
+
+    def _sizes_of(self, shapes: Ints) -> Ints:
+        counts = shapes[:, 0] if self._field.ndim == 1 else shapes.prod(1)
+        return counts * self._field.itemsize
 
     def locate(self) -> None:
-        """Find each row's window in the mappings, if it is stored as it is delivered."""
-        extents, itemsize = self._stored.extents[0], self._field.itemsize
-        plain = self._stored.kind is None and np.array_equal(
-            extents.raw_sizes(itemsize), extents.sizes
-        )
+        """Find each row in the mappings, if it is stored as it is delivered."""
+        extents, whole = self._stored.extents[0], self._pick.window is None
+        compressed = (extents.sizes < extents.raw_sizes(self._field.itemsize)).any()
         mapped = self._access.mapped() if self._access.direct else None
-        if mapped and plain and self._first is not None:
-            offsets, sizes = extents.offsets, extents.sizes
-            if self._pick.window is not None:
-                offsets = offsets + self._first * self._whole[:, 1:].prod(1) * itemsize
-                sizes = self._shapes.prod(1) * itemsize
-            with contextlib.suppress(DamagedError):  # The batch with such a row will name it.
-                located = mapped.locate(extents.segments, offsets, sizes)
-                self._in_memory = located if self.ragged else located.of_equal_size(int(sizes[0]))
+        if mapped and self._stored.kind is None and not compressed:
+            if whole or self._first is not None:
+                starts = None if whole else self._starts(slice(None))
+                self._direct = DirectRows.of(mapped, extents, starts, self._sizes_of(self._shapes))
         self._located = True
 
     def _data(self, positions: Ints, shapes: Ints) -> Data:
         if not self._located:
             self.locate()
-        if isinstance(self._in_memory, Windows):
-            return self._in_memory.copy(positions)
-        if self._in_memory:
-            counts = shapes[:, 0] if self._field.ndim == 1 else shapes.prod(1)
-            return self._in_memory.copy_some(positions, counts * self._field.itemsize)
-        if self._stored.kind is None and self._pick.window is None:
-            [column] = self._stored.columns(positions)
-            return self._reader(positions).read(column, lambda _, data: data)
-        return self._joined(self._each(positions, self._cut))
+        direct = self._direct
+        if direct:
+            data = direct.copy(positions, self._sizes_of(shapes) if self.ragged else None)
+            if data is not None:
+                return data
+        data = self._read(positions, shapes)
+        if direct:
+            direct.learn(positions, self._sizes_of(shapes), data)
+        return data
+
+    def _read(self, positions: Ints, shapes: Ints) -> Data:
+        whole = self._pick.window is None
+        if self._stored.kind is not None or not (whole or self._first is not None):
+            return self._joined(self._each(positions, self._cut))
+        [column], reader = self._stored.columns(positions), self._reader(positions)
+        if whole:
+            return reader.read(column, lambda _, data: data)
+        return reader.read_parts(column, self._starts(positions), self._sizes_of(shapes))
 
     def _joined(self, rows: Iterable[Any]) -> Data:
         return lists.joined(rows, dtypes.in_torch(self._field.dtype, self._field.itemsize)[1])

@@ -1,4 +1,4 @@
-"""One zstd frame a value. A value is compressed exactly when it is stored smaller than it is."""
+"""One zstd frame a value."""
 
 import itertools
 from collections.abc import Sequence

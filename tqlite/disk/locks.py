@@ -161,6 +161,12 @@ class Locks:
         return any(self._others_hold(EXCLUSIVE, *each) for each in ranges)
 
     @_guarded
+    def older_pin(self) -> byte_locks.Held | None:
+        """An older tqlite's locks belong to its process, and so come with its pid."""
+        held = byte_locks.held_by_others(self._file().fd, EXCLUSIVE, _PINNED, _SPAN)
+        return held if held and held.pid > 0 and byte_locks.belong_to_files() else None
+
+    @_guarded
     def attach(self) -> None:
         """Show that a writer is alive, by a byte of its own that a read-only process can probe."""
         while not self._attached:

@@ -1,9 +1,12 @@
 """Mapped files, and copying scattered values out of them. No address leaves this module."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
+import resource
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +15,7 @@ from numpy.typing import NDArray
 
 from tqlite.disk import arena, files, threads
 from tqlite.errors import DamagedError
-from tqlite.values.extents import Data, Extents, Ints, uniform
+from tqlite.values.extents import Data, Ints, uniform
 
 # `mmap.mmap` holds a descriptor for each mapping before Python 3.13; the C call holds none.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -25,7 +28,8 @@ _SHORT, _WIDEST_WINDOW = 512, 1 << 14
 _NOWHERE = np.zeros(0, np.int64)
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
-_FEW = 8  # Up to here, Python's loops beat NumPy's call overhead.
+
+CANNOT_MAP = (errno.ENOMEM, errno.ENODEV)  # Reading by `pread` still works.
 
 FILE_BITS = 40  # No segment is this large, so a file's index and an offset fit one number.
 OFFSET_MASK = (1 << FILE_BITS) - 1
@@ -51,6 +55,16 @@ class MappedFile:
             unmap(self._pointer, self._length)
 
 
+def check_room(length: int) -> None:
+    """Under `ulimit -v`, mappings count, so they stop while half of what is allowed is left."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit != resource.RLIM_INFINITY and sys.platform == "linux":
+        with open("/proc/self/statm") as file:
+            used = int(file.read().split()[0]) * mmap.PAGESIZE
+        if used + length > limit // 2:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+
 def map_file(path: str, length: int, access: int = mmap.ACCESS_READ) -> Data:
     """The file's bytes, as an array that keeps them mapped."""
     return np.asarray(MappedFile(path, length, access))
@@ -71,28 +85,17 @@ class MappedSegments:
             file = self._files[segment] = self._open_segment(segment)
         return file
 
-    def copy(self, extents: Extents, itemsize: int) -> tuple[Data, bool]:
-        """The stored bytes back to back in a new array, and whether none is compressed."""
-        if len(extents) <= _FEW:
-            return self._copy_few(extents.each(itemsize))
-        sizes = extents.sizes
-        plain = extents.raw_sizes(itemsize).tobytes() == sizes.tobytes()
-        located = self.locate(extents.segments, extents.offsets, sizes)
-        if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
-            return located.of_equal_size(int(sizes[0])).copy(), plain
-        return located.copy_runs(sizes), plain
+    def copy(self, segments: Ints, offsets: Ints, sizes: Ints) -> Data:
+        """Those ranges, back to back in a new array."""
+        return self.locate(segments, offsets, sizes).copy_all(sizes)
 
-    def _copy_few(self, extents: list[tuple[int, int, int, int]]) -> tuple[Data, bool]:
-        parts, total, plain = [], 0, True
-        for segment, offset, size, raw_size in extents:
-            plain = plain and size == raw_size
-            if size:
-                mapping, file_size, path = self._file(segment)
-                if not 0 <= offset < offset + size <= file_size:
-                    raise truncated(path)
-                parts.append(mapping.data[offset : offset + size])
-                total += size
-        return _joined(parts, total), plain
+    def view(self, segment: int, offset: int, size: int) -> memoryview:
+        if not size:
+            return memoryview(b"")
+        mapping, file_size, path = self._file(segment)
+        if not 0 <= offset < offset + size <= file_size:
+            raise truncated(path)
+        return mapping.data[offset : offset + size]
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
         if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.
@@ -136,17 +139,19 @@ class Located:
         offsets, views = starts & OFFSET_MASK, self._views
         ends = (offsets + sizes).tolist()
         spans = zip((starts >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
-        return _joined([views[file][start:end] for file, start, end in spans], int(sizes.sum()))
+        return joined([views[file][start:end] for file, start, end in spans], int(sizes.sum()))
 
-    def copy_runs(self, sizes: Ints) -> Data:
-        """All of them. Those that follow each other are copied as one."""
+    def copy_all(self, sizes: Ints) -> Data:
+        """Those that follow each other are copied as one."""
+        if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
+            return self.of_equal_size(int(sizes[0])).copy()
         return self._copy(*runs(self._places, sizes))
 
     def copy_some(self, positions: Ints, sizes: Ints) -> Data:
         return self._copy(self._places.take(positions), sizes)
 
     def of_equal_size(self, size: int) -> "Windows":
-        bases = [mapping.base._pointer - _ORIGIN for mapping in self._mappings]  # type: ignore[union-attr]
+        bases = [_address(mapping) - _ORIGIN for mapping in self._mappings]
         if len(bases) <= 1:
             addresses = self._places + sum(bases)
         else:
@@ -155,6 +160,15 @@ class Located:
         return Windows(
             Located(self._mappings, _NOWHERE) if 0 < size < _SHORT else self, addresses, size
         )
+
+
+def _address(data: Data) -> int:
+    return data.base._pointer if type(data.base) is MappedFile else data.ctypes.data  # type: ignore[comparison-overlap]
+
+
+def cut_out(data: Data, starts: Ints, sizes: Ints) -> Data:
+    """Ranges that lie inside an array, back to back in a new one."""
+    return Located([data], starts).copy_all(sizes)
 
 
 class Windows:
@@ -193,7 +207,7 @@ def runs(starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
     return merged_starts, ends[apart[1:]] - merged_starts
 
 
-def _joined(parts: list[memoryview], total: int) -> Data:
+def joined(parts: list[memoryview], total: int) -> Data:
     """Copy the parts, of `total` bytes together, into one new array."""
     if total < arena.SMALLEST:
         return np.frombuffer(bytearray().join(parts), np.uint8)

@@ -1,20 +1,19 @@
-"""Reading values out of segment files. Only `Reader.read` checks and decompresses them."""
+"""Reading values out of segment files."""
 
 import contextlib
 import errno
 import os
 import time
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tqlite.disk import compression, memory
+from tqlite.disk import forms, memory
 from tqlite.disk.files import Descriptor, segment_path
 from tqlite.disk.memory import FILE_BITS, OFFSET_MASK, MappedSegments
 from tqlite.errors import DamagedError, SegmentMissingError
-from tqlite.values.extents import Data, Extents, split_bytes
+from tqlite.values.extents import Data, Extents, Ints, split_bytes
 
 _MAX_MAPPINGS = 256
 _MAX_DESCRIPTORS = 32
@@ -42,28 +41,60 @@ class Reader:
         itemsize: int,
         mapped: MappedSegments | None = None,
         *,
-        checksums: bool = False,
         patient: bool = True,
     ) -> Data:
-        """The raw bytes of the values, back to back in a new array.
+        """The raw bytes of the values, checked, back to back in a new array.
 
-        They are copied from `mapped`, and checked if `checksums` or compressed. Without `mapped`,
-        and on a shared disk, they are read with `pread` and always checked. A `patient` read of a
-        shared disk waits a moment for bytes that seem to be missing.
+        They are copied from `mapped`. Without it, and on a shared disk, they are read with `pread`.
+        A `patient` read of a shared disk waits a moment for bytes that seem to be missing.
         """
+        return self._with_copier(forms.whole_values, extents, (itemsize,), mapped, patient)
+
+    def read_parts(
+        self,
+        extents: Extents,
+        itemsize: int,
+        parts: tuple[Ints, Ints],
+        mapped: MappedSegments | None = None,
+        *,
+        patient: bool = True,
+    ) -> Data:
+        """As `read`, for one range of each value, given by `parts`: their starts and sizes."""
+        return self._with_copier(
+            forms.parts_of_values, extents, (itemsize, *parts), mapped, patient
+        )
+
+    def check_all(self, extents: Extents, itemsize: int, *, patient: bool = True) -> None:
+        """The values, and the page sums that only windows use."""
+        self.read(extents, itemsize, patient=patient)
+        paged = extents[forms.has_page_sums(extents, itemsize)]
+        if len(paged):
+            sizes = paged.raw_sizes(itemsize)
+            self.read_parts(paged, itemsize, (0 * sizes, sizes), patient=patient)
+
+    def _with_copier(
+        self,
+        read: Callable[..., Data],
+        extents: Extents,
+        args: tuple[Any, ...],
+        mapped: MappedSegments | None,
+        patient: bool,
+    ) -> Data:
         if mapped is not None and self.local:
-            stored, plain = mapped.copy(extents, itemsize)
-            return stored if plain and not checksums else _restored(stored, extents, itemsize)
-        pauses = _REMOTE_PAUSES if patient and not self.local else ()
-        for pause in pauses:
             try:
-                return _restored(self.read_stored(extents), extents, itemsize)
+                return read(mapped, extents, *args)
+            except OSError as error:
+                if error.errno not in memory.CANNOT_MAP:
+                    raise
+        for pause in _REMOTE_PAUSES if patient and not self.local else ():
+            try:
+                return read(self, extents, *args)
             except SegmentMissingError:
                 raise
             except DamagedError:
                 time.sleep(pause)
                 self._reopen(extents)
-        return _restored(self.read_stored(extents), extents, itemsize)
+        return read(self, extents, *args)
 
     def _reopen(self, extents: Extents) -> None:
         """NFS shows what others have appended only after an open."""
@@ -82,30 +113,34 @@ class Reader:
         size, path = self.size(segment), segment_path(self.directory, segment)
         mapping = self._mappings.get(segment)
         if mapping is None or len(mapping) < size:
-            try:  # Twice the size, so that a growing segment is seldom mapped again.
-                mapping = memory.map_file(path, max(2 * size, 1 << 20))
+            length = max(2 * size, 1 << 20)  # So that a growing segment is seldom mapped again.
+            try:
+                memory.check_room(length)
+                mapping = memory.map_file(path, length)
             except OSError as error:
                 raise self._explained(error, segment) from None
             _remember(self._mappings, segment, mapping, _MAX_MAPPINGS)
         return mapping, size, path
 
     def read_stored(self, extents: Extents) -> Data:
-        """The values' bytes as they are stored, unchecked, by `pread`."""
-        extents = extents[extents.sizes != 0]
-        segments, indexes = np.unique(extents.segments, return_inverse=True)
+        """The values as they are stored, unchecked."""
+        return self.copy(extents.segments, extents.offsets, extents.sizes)
+
+    def copy(self, segments: Ints, offsets: Ints, sizes: Ints) -> Data:
+        """As `MappedSegments.copy`, by `pread`."""
+        filled = sizes != 0
+        segments, offsets, sizes = segments[filled], offsets[filled], sizes[filled]
+        distinct, indexes = np.unique(segments, return_inverse=True)
         # Before anything is allocated, so that a damaged size cannot ask for more than is on disk.
-        room = (
-            np.array(list(map(self.size, segments.tolist())), np.int64)[indexes] - extents.offsets
-        )
-        outside = (extents.offsets < 0) | (extents.sizes < 0) | (extents.sizes > room)
+        room = np.array(list(map(self.size, distinct.tolist())), np.int64)[indexes] - offsets
+        outside = (offsets < 0) | (sizes < 0) | (sizes > room)
         if outside.any():
-            raise self._truncated(int(extents.segments[outside.argmax()]))
-        out = np.empty(int(extents.sizes.sum()), np.uint8)
-        starts, sizes = memory.runs(extents.offsets | (indexes << FILE_BITS), extents.sizes)
-        for start, target in zip(
-            starts.tolist(), split_bytes(out.data, sizes.tolist()), strict=True
-        ):
-            self._pread(int(segments[start >> FILE_BITS]), start & OFFSET_MASK, target)
+            raise self._truncated(int(segments[outside.argmax()]))
+        out = np.empty(int(sizes.sum()), np.uint8)
+        starts, sizes = memory.runs(offsets | (indexes << FILE_BITS), sizes)
+        targets = split_bytes(out.data, sizes.tolist())
+        for start, target in zip(starts.tolist(), targets, strict=True):
+            self._pread(int(distinct[start >> FILE_BITS]), start & OFFSET_MASK, target)
         return out
 
     def _pread(self, segment: int, offset: int, target: memoryview) -> None:
@@ -147,14 +182,3 @@ def _remember(cache: dict[int, Any], segment: int, entry: object, limit: int) ->
     cache[segment] = entry
     for oldest in list(cache)[:-limit]:
         cache.pop(oldest, None)
-
-
-def _restored(stored: Data, extents: Extents, itemsize: int) -> Data:
-    """Decompress what is compressed, and check every checksum."""
-    sizes, raw_sizes = extents.sizes.tolist(), extents.raw_sizes(itemsize).tolist()
-    data = stored
-    if sizes != raw_sizes:
-        data = compression.inflate(split_bytes(stored.data, sizes), raw_sizes)
-    if list(map(zlib.crc32, split_bytes(data.data, raw_sizes))) != extents.checksums.tolist():
-        raise DamagedError("its checksum does not match")
-    return data

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqlite import crashpoints
-from tqlite.catalog import connection, copying, reads
+from tqlite.catalog import connection, copying, migration, reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.copying import Scratch
@@ -111,6 +111,7 @@ def _write(engine: Engine, draft: str, metadata: dict[str, Any]) -> None:
     buffers = _copy_buffers(engine, copy, draft)
 
     def make_checkpoint(db: Database) -> None:
+        migration.upgrade(db)
         changes = Changes(db, durable=True)
         for partition, buffer in buffers.items():
             changes.set_note(buffer_files.KIND, partition, buffer)

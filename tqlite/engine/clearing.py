@@ -12,14 +12,16 @@ import numpy as np
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
-from tqlite.catalog.tables import KEPT
+from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk import calls
 from tqlite.engine.engine import Handle
 from tqlite.errors import DiskError
 from tqlite.values.batch import ID_BITS, Batch, Partition
 from tqlite.values.where import Test
 
-Find = Callable[[Database, Partition, Any], Batch]  # `reads.by_keys` or `reads.by_ids`.
+Find = Callable[
+    [Database, Partition, Any, str, reads.Parts], Batch
+]  # `reads.by_keys` or `reads.by_ids`.
 
 
 def _write_in_parts(handle: Handle, change: Callable[[Any, Changes], int], items: Any) -> int:
@@ -45,7 +47,7 @@ def clear(
     def change(some: Sequence[Any], changes: Changes) -> int:
         partition, count = reads.partition(changes.db, name), 0
         for at in range(0, len(some), reads.PAGE):
-            batch = find(changes.db, partition, some[at : at + reads.PAGE])
+            batch = find(changes.db, partition, some[at : at + reads.PAGE], LIVE, reads.UNCHECKED)
             if unchanged_since is not None:
                 changed = changes.written_after(unchanged_since, batch.numbers)
                 batch = batch.where(number not in changed for number in batch.numbers)
@@ -70,7 +72,7 @@ def clear_by_ids(
 def clear_partition(handle: Handle, name: str) -> None:
     def change(changes: Changes) -> None:
         partition = reads.partition(changes.db, name)
-        for batch in reads.pages(reads.within(changes.db), partition):
+        for batch in reads.pages(reads.within(changes.db), partition, parts=reads.UNCHECKED):
             changes.clear(batch)
         changes.unlist(partition)
 
@@ -79,14 +81,15 @@ def clear_partition(handle: Handle, name: str) -> None:
     except DiskError as error:
         if error.errno != errno.ENOSPC:
             raise
-    for batch in reads.pages(handle.read, handle.read(reads.partition, name)):
+    partition = handle.read(reads.partition, name)
+    for batch in reads.pages(handle.read, partition, parts=reads.UNCHECKED):
         clear(handle, name, reads.by_ids, batch.ids)
     handle.write(change, freeing=True)
 
 
 def _kept_by_numbers(db: Database, numbers: Sequence[int]) -> Iterator[Batch]:
     for part, run in itertools.groupby(numbers, lambda number: number >> ID_BITS):
-        yield reads.by_numbers(db, Partition(part, ""), list(run), KEPT)
+        yield reads.by_numbers(db, Partition(part, ""), list(run), KEPT, reads.UNCHECKED)
 
 
 def _drop_kept(numbers: Sequence[int], changes: Changes) -> int:
@@ -102,7 +105,8 @@ def matching_kept(
     """Their row numbers, page by page. A filter is users' code, so this is no part of a call."""
     pages: list[Sequence[int]] = []
     for partition in partitions:
-        for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,))):
+        parts = reads.Parts(checked=where is not None)
+        for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,)), parts):
             if matching := batch.where(map(where, batch.tags)) if where else batch:
                 pages.append(array("q", matching.numbers))
     return pages

@@ -15,13 +15,14 @@ from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.reads import SegmentUsage
-from tqlite.disk import calls, compression, reserve
+from tqlite.disk import calls, forms, reserve
 from tqlite.disk.appender import Lease
 from tqlite.engine import put
 from tqlite.engine.reclaim import reclaim
 from tqlite.errors import DamagedError, SegmentMissingError
 from tqlite.values.batch import Batch, Column
 from tqlite.values.extents import Extents, Ints, slices, split_bytes
+from tqlite.values.schema import Field
 
 if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
@@ -97,7 +98,9 @@ class Compactor:
     def _empty(self, group: list[SegmentUsage]) -> None:
         victims = np.array([segment.id for segment in group])
         ids = min(segment.first for segment in group), max(segment.last for segment in group)
-        for table, page in reads.all_pages(self._engine.read, reads.Scope(ids=ids)):
+        for table, page in reads.all_pages(
+            self._engine.read, reads.Scope(ids=ids), reads.UNCHECKED
+        ):
             old = page.where(page.sum_by_sample(lambda column: column.extents.stored_in(victims)))
             if old:
                 self._moved.append((table, old, old.edited(functools.partial(self._copy, victims))))
@@ -108,29 +111,26 @@ class Compactor:
     def _copy(self, victims: Ints, column: Column) -> None:
         moving = np.flatnonzero(column.extents.stored_in(victims))
         for piece in slices(column.extents.sizes[moving], self._engine.segment_limit // 4):
-            self._copy_values(column.extents, moving[piece], column.field.itemsize)
+            self._copy_values(column.extents, moving[piece], column.field)
 
-    def _copy_values(self, extents: Extents, moving: Ints, itemsize: int) -> None:
+    def _copy_values(self, extents: Extents, moving: Ints, field: Field) -> None:
         """Append those values, and point their extents at the copies. Damage stays where it is."""
         calls.check()
         reader, source = self._engine.reader, extents[moving]
         try:
             if self._compress:
-                raw = reader.read(source, itemsize, patient=False)
-                values = split_bytes(raw.data, source.raw_sizes(itemsize).tolist())
-                buffers = compression.deflate(values)
-                sizes = np.array(list(map(len, buffers)))
+                raw = reader.read(source, field.itemsize, patient=False)
+                values = split_bytes(raw.data, source.raw_sizes(field.itemsize).tolist())
+                buffers, sizes = forms.compressed(values, with_page_sums=not field.is_object)
             else:  # A checksum moves with its value, so a flipped bit is still found afterwards.
-                buffers, sizes = [reader.read_stored(source)], source.sizes
+                buffers, sizes = [reader.read_stored(source)], source.sizes.tolist()
         except DamagedError:
             if len(moving) > 1:
                 for half in np.array_split(moving, 2):
-                    self._copy_values(extents, half, itemsize)
+                    self._copy_values(extents, half, field)
             return
-        segment, offset = self._appender.append(
-            buffers, int(sizes.sum()), self._lease, durable=True
-        )
-        extents.relocate(moving, segment, offset, sizes)
+        segment, offset = self._appender.append(buffers, sum(sizes), self._lease, durable=True)
+        extents.relocate(moving, segment, offset, np.array(sizes))
 
     def _commit(self) -> None:
         if not self._moved:
@@ -143,7 +143,9 @@ class Compactor:
             for table, old, new in self._moved:
                 copied = dict(zip(old.numbers, old.packed_rows, strict=True))
                 copies = dict(zip(new.numbers, new.packed_rows, strict=True))
-                now = reads.by_numbers(changes.db, old.partition, old.numbers, table)
+                now = reads.by_numbers(
+                    changes.db, old.partition, old.numbers, table, reads.UNCHECKED
+                )
                 rows_now = zip(now.numbers, now.packed_rows, strict=True)
                 if same := now.where(row == copied[number] for number, row in rows_now):
                     changes.move(table, same, [copies[number] for number in same.numbers])

@@ -4,15 +4,17 @@ Everything reads through `Handle.read`, and writes through `Handle.write` or one
 """
 
 import contextlib
+import functools
 import json
 import logging
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from tqlite import crashpoints
-from tqlite.catalog import reads
+from tqlite.catalog import anchor, migration, reads, tables
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import READ, Database
 from tqlite.catalog.lending import Catalog
@@ -28,6 +30,7 @@ from tqlite.engine.upkeep import Upkeep
 from tqlite.errors import (
     ClosedError,
     DiskError,
+    FormatError,
     InvalidInputError,
     InvalidTypeError,
     ReadOnlyError,
@@ -43,6 +46,7 @@ from tqlite.values.objects import Pickling
 T = TypeVar("T")
 log = logging.getLogger("tqlite")
 
+_TIME_TO_CONNECT = 0.5
 _PATIENCE_AT_CLOSE = 1.0  # Seconds, for work that the next writer can do as well.
 
 Compression = Literal["zstd", False] | Mapping[str, Literal["zstd", False] | None] | None
@@ -326,11 +330,39 @@ class Engine:
         alone = self.catalog.disconnected(self.host.attach)  # It may replace the catalog's files.
         try:
             self.state = self._making_room(lambda: self.read(reads.state))
+            if self.read(reads.format_of) < tables.FORMAT:
+                self._migrate(alone)
             if alone:
                 self._recover()
         except BaseException:
             self.host.detach()
             raise
+
+    def _migrate(self, alone: bool) -> None:
+        if user := ("a process that writes" if not alone else self._older_reader()):
+            if alone:
+                self._sign_off(flushed=True)
+            raise FormatError(
+                f"the store at {self.path!r} must move to format {tables.FORMAT} to be written to, "
+                f"and an older tqlite has it open, in {user}; close it there, or open it here "
+                "with readonly=True"
+            )
+        try:
+            self._commit(lambda changes: migration.upgrade(changes.db), True, settle=False)
+        finally:
+            self.catalog.disconnected(lambda: None)  # The next connection finds out its format.
+        self.upkeep.grew = True  # The old tables' pages are free.
+
+    def _older_reader(self) -> str | None:
+        """A new one looks the same for a moment as it connects."""
+        assert self.host.writing
+        probe = functools.partial(anchor.older_connection, self.host.writing.path)
+        deadline = time.monotonic() + _TIME_TO_CONNECT
+        while held := self.catalog.disconnected(probe) or self.locks.older_pin():
+            if time.monotonic() > deadline:
+                return f"process {held.pid}"
+            time.sleep(0.02)
+        return None
 
     def _recover(self) -> None:
         unsynced = self.state.unsynced_since is not None

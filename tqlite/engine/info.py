@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypedDict
 
-from tqlite.catalog import reads, tables
+from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
 from tqlite.engine import buffer_files, checkpoints
 from tqlite.engine.engine import Handle
@@ -103,7 +103,7 @@ def info(handle: Handle) -> StoreInfo:
         totals = _summed(usage, kept=False)
         return {
             "path": handle.path,
-            "format": tables.FORMAT,
+            "format": db.format,
             "samples": totals["samples"],
             "cleared_samples": totals["cleared_samples"],
             "live_bytes": totals["bytes"],

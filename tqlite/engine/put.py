@@ -10,7 +10,6 @@ import functools
 import pickle
 import tempfile
 import threading
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.catalog.changes import USUAL, Changes, Terms
-from tqlite.disk import calls, compression, threads
+from tqlite.disk import calls, checksums, forms, threads
 from tqlite.disk.appender import Lease
 from tqlite.errors import (
     AlreadyExistsError,
@@ -45,6 +44,7 @@ BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at 
 ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 _THREADED = 1 << 20
+_JOINED = 128 << 10  # Up to here, copying all blocks into one costs less than summing each.
 
 
 class Block(NamedTuple):
@@ -188,36 +188,43 @@ def _append(
     engine: "Engine", blocks: list[Block], size: int, lease: Lease, durable: bool
 ) -> list[_Written]:
     calls.check()
-    overlapped = threads.start(_checksums, blocks) if size >= _THREADED else None
+    overlapped = threads.start(_checksums, blocks, size) if size >= _THREADED else None
     try:
-        stored = _compressed(blocks, _setting(engine.state.compression))
+        setting = _setting(engine.state.compression)
+        stored = [_as_stored(block, setting) for block in blocks]
         sizes = [sum(block.sizes) for block in stored]
         buffers = [buffer for block in stored for buffer in block.data]
         segment, offset = engine.appender.append(buffers, sum(sizes), lease, durable=durable)
     finally:
-        checksums = overlapped.result() if overlapped else None
+        by_block = overlapped.result() if overlapped else None
     written = []
-    for block, block_size, sums in zip(stored, sizes, checksums or _checksums(blocks), strict=True):
+    for block, block_size, sums in zip(
+        stored, sizes, by_block or _checksums(blocks, size), strict=True
+    ):
         words = extents.words_of(sums, segment, offset, block.sizes, block.dims)
         written.append((block.field, block.rows, words))
         offset += block_size
     return written
 
 
-def _checksums(blocks: list[Block]) -> list[list[int]]:
-    return [list(map(zlib.crc32, block.values())) for block in blocks]
+def _checksums(blocks: list[Block], size: int) -> list[list[int]]:
+    if size > _JOINED:
+        return [checksums.of_values(block.data, block.sizes) for block in blocks]
+    buffers = [buffer for block in blocks for buffer in block.data]
+    together = checksums.of_values(buffers, [each for block in blocks for each in block.sizes])
+    return extents.split_bytes(together, [len(block.sizes) for block in blocks])
 
 
-def _compressed(blocks: list[Block], setting: bool | list[str]) -> list[Block]:
+def _as_stored(block: Block, setting: bool | list[str]) -> Block:
     """`setting` is whether to compress all fields, or the names of those to compress."""
-
-    def compressed(block: Block) -> Block:
-        if isinstance(setting, list) and block.field.path[0] not in setting:
-            return block
-        data = compression.deflate(block.values())
-        return block._replace(data=data, sizes=list(map(len, data)))
-
-    return list(map(compressed, blocks)) if setting else blocks
+    is_tensor = not block.field.is_object
+    if setting and (setting is True or block.field.path[0] in setting):
+        data, sizes = forms.compressed(block.values(), with_page_sums=is_tensor)
+    elif is_tensor and max(block.sizes) > checksums.PAGED_ABOVE:
+        data, sizes = forms.paged(block.values())
+    else:
+        return block
+    return block._replace(data=data, sizes=sizes)
 
 
 def _packed(written: list[_Written], count: int) -> tuple[list[Schema], list[bytes]]:

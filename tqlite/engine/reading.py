@@ -1,6 +1,6 @@
 """Reading the values of a batch, with errors that say which value failed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tqlite.disk.memory import MappedSegments
@@ -9,16 +9,17 @@ from tqlite.errors import DamagedError, PickleNotAllowedError, brief
 from tqlite.values import objects
 from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import RawTensor
-from tqlite.values.extents import Data, split_bytes
+from tqlite.values.extents import Data, Ints, split_bytes
 from tqlite.values.names import shown
 
 T = TypeVar("T")
 Make = Callable[[Column, Data], T]
+Attempt = Callable[[Column, bool], T]  # At reading some rows, patiently or not.
 Failure = DamagedError | PickleNotAllowedError
 
 
 class ValueReader:
-    """`key_of` gives a row's key, for messages. Without `mapped`, every value is checked."""
+    """`key_of` gives a row's key, for messages. Without `mapped`, it uses `pread`."""
 
     def __init__(
         self,
@@ -31,16 +32,37 @@ class ValueReader:
         self._partition, self._key_of = partition, key_of
 
     @classmethod
-    def of(cls, reader: Reader, batch: Batch, *, verify: bool) -> "ValueReader":
-        mapped = None if verify else reader.mapped()
+    def of(cls, reader: Reader, batch: Batch, *, unmapped: bool) -> "ValueReader":
+        mapped = None if unmapped else reader.mapped()
         return cls(reader, batch.partition.name, batch.keys.__getitem__, mapped)
 
     def read(self, column: Column, make: Make[T]) -> T:
         """Read a column's bytes, and return what `make` makes of them."""
+
+        def attempt(part: Column, patient: bool) -> T:
+            data = self._reader.read(
+                part.extents, part.field.itemsize, self._mapped, patient=patient
+            )
+            return make(part, data)
+
+        return self._naming_failure(column, attempt)
+
+    def read_parts(self, column: Column, starts: Ints, sizes: Ints) -> Data:
+        """One range of bytes from each value. `starts` and `sizes` are by row of the batch."""
+
+        def attempt(part: Column, patient: bool) -> Data:
+            parts, itemsize = (starts[part.positions], sizes[part.positions]), part.field.itemsize
+            return self._reader.read_parts(
+                part.extents, itemsize, parts, self._mapped, patient=patient
+            )
+
+        return self._naming_failure(column, attempt)
+
+    def _naming_failure(self, column: Column, attempt: Attempt[T]) -> T:
         try:
-            return make(column, self._bytes(column))
+            return attempt(column, True)
         except (DamagedError, PickleNotAllowedError) as error:
-            for row, cause in self.failures(column, make, first_only=True):
+            for row, cause in _failures(column, attempt, patient=False):
                 raise type(cause)(self.located(column, row, cause)) from None
             raise type(error)(f"field {shown(column.field.path)!r}: {error}") from None
 
@@ -54,30 +76,11 @@ class ValueReader:
                 values[row] = value
         return values
 
-    def _bytes(self, column: Column, *, patient: bool = True) -> Data:
-        field, _, extents = column
-        check = field.is_object  # That is cheap beside decoding, and keeps damage from the decoder.
-        return self._reader.read(
-            extents, field.itemsize, self._mapped, checksums=check, patient=patient
-        )
+    def damaged(self, column: Column) -> Iterator[tuple[int, Failure]]:
+        def attempt(part: Column, patient: bool) -> None:
+            self._reader.check_all(part.extents, part.field.itemsize, patient=patient)
 
-    def failures(
-        self, column: Column, make: Make[object], *, first_only: bool = False
-    ) -> list[tuple[int, Failure]]:
-        """The rows that cannot be read and why, found by halving."""
-        failed: list[tuple[int, Failure]] = []
-        parts, patient = [column], not first_only
-        while parts and not (failed and first_only):
-            part = parts.pop()
-            try:
-                make(part, self._bytes(part, patient=patient))
-            except (DamagedError, PickleNotAllowedError) as error:
-                if half := len(part.extents) // 2:
-                    parts += [part.part(slice(half, None)), part.part(slice(half))]
-                else:
-                    failed.append((int(part.positions[0]), error))
-            patient = False
-        return failed
+        return _failures(column, attempt, patient=True)
 
     def located(self, column: Column, row: int, cause: Exception) -> str:
         state = "is damaged" if isinstance(cause, DamagedError) else "cannot be read"
@@ -85,6 +88,23 @@ class ValueReader:
             f"field {brief(shown(column.field.path))} of key {brief(self._key_of(row))} in "
             f"partition {brief(self._partition)} {state}: {cause}"
         )
+
+
+def _failures(
+    column: Column, attempt: Attempt[object], *, patient: bool
+) -> Iterator[tuple[int, Failure]]:
+    """The rows that cannot be read and why, found by halving."""
+    parts = [column]
+    while parts:
+        part = parts.pop()
+        try:
+            attempt(part, patient)
+        except (DamagedError, PickleNotAllowedError) as error:
+            if half := len(part.extents) // 2:
+                parts += [part.part(slice(half, None)), part.part(slice(half))]
+            else:
+                yield int(part.positions[0]), error
+        patient = False
 
 
 def raw_values(column: Column, data: Data) -> list[Any]:

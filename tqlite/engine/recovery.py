@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tqlite.catalog import reads
+from tqlite.catalog import migration, reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.reads import SegmentUsage
@@ -41,14 +41,14 @@ def lost_data(db: Database, reader: Reader) -> bool:
         return False
     numbers, synced = np.array([(s.id, s.synced) for s in dirty]).T
     scope = reads.Scope(commits=(since, reads.version(db)))
-    for _, batch in reads.all_pages(reads.within(db), scope):
+    for _, batch in reads.all_pages(reads.within(db), scope, reads.UNCHECKED):
         for field, _, extents in batch.all_columns():
             at = np.searchsorted(numbers, extents.segments).clip(max=len(numbers) - 1)
             beyond = extents.offsets + extents.sizes > synced[at]
             suspect = extents[beyond & (numbers[at] == extents.segments)]
             try:
                 for part in slices(suspect.sizes):
-                    reader.read(suspect[part], field.itemsize)
+                    reader.check_all(suspect[part], field.itemsize)
             except DamagedError:
                 return True
     return False
@@ -57,6 +57,7 @@ def lost_data(db: Database, reader: Reader) -> bool:
 def repair_copy(db: Database, reader: Reader) -> None:
     """Recover a reader's private copy of the catalog, as the next writer will the real one."""
     if lost_data(db, reader):
+        migration.upgrade(db)
         changes = Changes(db, durable=True)
         changes.roll_back_unsynced()
         changes.finish()

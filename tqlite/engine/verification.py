@@ -43,15 +43,21 @@ def _problems(handle: Handle, progress: Progress) -> Iterator[Problem]:
         yield Problem(f"the catalog is damaged: {text}")
     version, ledger = handle.read(reads.version), Ledger()
     done, total = 0, handle.read(reads.segment_totals)[2]
-    for table, batch in reads.all_pages(handle.read):
+    rows_intact = True
+    for table, page in reads.all_pages(handle.read, parts=reads.UNCHECKED):
+        damaged = {row.number: row for row in handle.read(reads.damaged, page, table)}
+        for row in damaged.values():
+            rows_intact = False
+            yield Problem(row.message, page.partition.name, row.key)
+        batch = page.where(number not in damaged for number in page.numbers)
         ledger.count(table, batch, +1)
         yield from _damaged_tags(batch)
-        reader = ValueReader.of(handle.engine.reader, batch, verify=True)
+        reader = ValueReader.of(handle.engine.reader, batch, unmapped=True)
         for column in batch.all_columns():
             for piece in map(column.part, slices(column.extents.sizes.clip(0, 1 << 40))):
-                for row, cause in reader.failures(piece, lambda *_: None):
-                    about = batch.partition.name, batch.keys[row], shown(column.field.path)
-                    yield Problem(reader.located(column, row, cause), *about)
+                for row_at, cause in reader.damaged(piece):
+                    about = batch.partition.name, batch.keys[row_at], shown(column.field.path)
+                    yield Problem(reader.located(column, row_at, cause), *about)
                 done += int(piece.extents.sizes.sum())
                 progress(done, max(done, total))
     for name, record in handle.read(buffer_files.records).items():
@@ -59,7 +65,7 @@ def _problems(handle: Handle, progress: Progress) -> Iterator[Problem]:
             if handle.read(buffer_files.record, name) == record:
                 yield Problem(message, name, None, shown(field.path))
     # Writers move both the rows and the totals while we count.
-    if not handle.read(ledger.matches) and handle.read(reads.version) == version:
+    if rows_intact and not handle.read(ledger.matches) and handle.read(reads.version) == version:
         yield Problem("the catalog is damaged: its totals do not match its rows")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tqlite.catalog import shapes as seen_shapes
 from tqlite.engine.engine import Handle
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import FieldNotFoundError, InvalidInputError, SegmentMissingError, brief, listed
@@ -19,7 +20,7 @@ from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import Array
 from tqlite.values.extents import Data, Ints, split_bytes, uniform
 from tqlite.values.names import FieldPath, check_choice, nest, shown
-from tqlite.values.schema import Field, ragged_dimension, selected
+from tqlite.values.schema import Field, Seen, ragged_dimension, selected
 
 LAYOUTS = ("jagged", "dense", "padded")
 
@@ -42,8 +43,8 @@ def get(
     engine.upkeep.start()
     while True:
         batch = handle.read(find, *arguments)
-        reader = ValueReader.of(engine.reader, batch, verify=options.verify)
-        assembler = _Assembler(batch, reader, layout, pad_value, options.allow_pickle)
+        reader = ValueReader.of(engine.reader, batch, unmapped=options.verify)
+        assembler = _Assembler(handle, batch, reader, layout, pad_value)
         try:
             columns = {path: assembler.read(path) for path in _paths_to_get(batch, asked)}
             return private.tensordict(nest(columns), torch.Size((len(batch),)))
@@ -72,13 +73,14 @@ class _Assembler:
 
     def __init__(
         self,
+        handle: Handle,
         batch: Batch,
         reader: ValueReader,
         layout: str | None,
         pad_value: PadValue,
-        allow_pickle: bool,
     ) -> None:
-        self._batch, self._reader, self._allow_pickle = batch, reader, allow_pickle
+        self._handle, self._batch, self._reader = handle, batch, reader
+        self._seen: Seen | None = None
         self._layout, self._pad_value = layout, pad_value
         self._offsets: SharedOffsets = {}
 
@@ -86,7 +88,7 @@ class _Assembler:
         columns = self._batch.columns(path)
         if len(columns) == 1 and dtypes.is_tensor(columns[0].field.dtype):
             return self._reader.read(columns[0], self._from_column)
-        make = functools.partial(values, allow_pickle=self._allow_pickle)
+        make = functools.partial(values, allow_pickle=self._handle.options.allow_pickle)
         rows = self._reader.by_row(columns, len(self._batch), make)
         if self._layout is not None:
             survey = lists.Survey()
@@ -102,8 +104,11 @@ class _Assembler:
         return self._tensor(column.field, column.extents.shapes, data)
 
     def _tensor(self, field: Field, shapes: Ints, data: Data) -> torch.Tensor:
-        seen = self._batch.partition.shapes
-        form = choose_form(field, shapes, self._layout or "jagged", self._pad_value, seen)
+        layout = self._layout or "jagged"
+        if self._seen is None and field.ndim > 1 and layout == "jagged":  # Only that needs it.
+            batch = self._batch
+            self._seen = seen_shapes.seen(self._handle.read, batch.partition, batch.common_paths())
+        form = choose_form(field, shapes, layout, self._pad_value, self._seen or {})
         return form.build(shapes, data, self._offsets)
 
 
@@ -206,7 +211,7 @@ def choose_form(
     shapes: Ints,
     layout: str,
     pad_value: PadValue,
-    seen: str,
+    seen: Seen,
     name: FieldPath | None = None,
 ) -> Form:
     """`seen` is what the partition has seen of shapes, and `name` the field's new one, if any."""
@@ -216,7 +221,7 @@ def choose_form(
         return Form("jagged", field)
     varying = [] if uniform(shapes) else np.flatnonzero((shapes != shapes[0]).any(0)).tolist()
     if not varying:
-        dimension = ragged_dimension(seen, field.path, field.ndim)
+        dimension = ragged_dimension(seen, field) or 0
         return Form("jagged" if layout == "jagged" else "dense", field, dimension)
     if layout == "dense":
         raise _unstackable(name or field.path, layout, "shape", "layout='jagged' or 'padded'")

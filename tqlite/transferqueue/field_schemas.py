@@ -10,7 +10,7 @@ from tqlite.tensors import encode, private
 from tqlite.values import dtypes
 from tqlite.values.batch import Batch
 from tqlite.values.extents import uniform
-from tqlite.values.schema import is_ragged
+from tqlite.values.schema import Seen, ragged_dimension
 
 SHAPES = "per_sample_shapes"
 
@@ -29,10 +29,10 @@ def entry(
     return described if shapes is None else {**described, SHAPES: shapes}
 
 
-def of_batch(batch: Batch, names: Iterable[str]) -> FieldSchema:
+def of_batch(batch: Batch, names: Iterable[str], seen: Seen) -> FieldSchema:
     """As in TransferQueue, a field that was put nested or has varied is nested in every batch,
     also in one whose rows are alike."""
-    schema, seen = {}, batch.partition.shapes
+    schema = {}
     for name in names:
         columns = batch.columns((name,))
         if len(columns) != 1 or not columns[0].field.is_tensor or columns[0].rows is not None:
@@ -40,7 +40,7 @@ def of_batch(batch: Batch, names: Iterable[str]) -> FieldSchema:
             continue
         field, shapes = columns[0].field, columns[0].extents.shapes
         dtype = dtypes.in_torch(field.dtype, field.itemsize)[0]
-        if uniform(shapes) and not is_ragged(seen, field.path, field.ndim):
+        if uniform(shapes) and ragged_dimension(seen, field) is None:
             schema[name] = entry(dtype, torch.Size(shapes[0].tolist() or [1]))
         else:
             schema[name] = entry(dtype, None, list(zip(*shapes.T.tolist(), strict=True)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, shapes
 from tqlite.catalog.changes import stale
 from tqlite.catalog.connection import Database
 from tqlite.engine.engine import Handle
@@ -20,7 +20,8 @@ def meta_of(handle: Handle, batch: Batch, fields: Sequence[str], *, ready: Any) 
     meta = BatchMeta()
     if batch:
         meta.global_indexes, meta.partition_ids = batch.ids, [batch.partition.name] * len(batch)
-        meta.field_schema = field_schemas.of_batch(batch, fields)
+        seen = shapes.seen(handle.read, batch.partition, [(name,) for name in fields])
+        meta.field_schema = field_schemas.of_batch(batch, fields, seen)
         meta.custom_meta = tagging.opened_where_possible(batch.tags, handle.options)
         meta._tags_read = list(batch.tag_texts)
         meta.production_status = np.full(len(batch), ready, np.int8)

@@ -5,11 +5,10 @@ import os
 import numpy as np
 import torch
 
-from tqlite.catalog import reads, tasks
+from tqlite.catalog import reads, shapes, tasks
 from tqlite.catalog.connection import Database
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.extents import Ints
-from tqlite.values.schema import names_seen
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -44,7 +43,7 @@ def all_produced(db: Database, name: str, fields: list[str]) -> bool:
 
 def _knows(db: Database, partition: Partition, fields: list[str]) -> bool:
     """Whether each of the fields was ever put into it."""
-    known = names_seen(partition.shapes)
+    known = {path[0] for path in shapes.all_seen(db, partition)}
     for used in reads.live_usage(db, partition):  # Format 1 saw no vectors or objects.
         known |= used.schema.names
     return bool(partition.listed and fields) and known.issuperset(fields)

@@ -1,13 +1,13 @@
 """`Batch`: some samples of a partition as the catalog has them, which is without their values."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
-from tqlite.values import extents as packed_extents, tags as tag_codec
+from tqlite.values import extents as packed_extents, seals, tags as tag_codec
 from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath
 from tqlite.values.schema import Field, Schema
@@ -28,7 +28,7 @@ class Partition(NamedTuple):
     name: str
     listed: int = 0  # 0 if only kept samples are left of it.
     removed: int = 0  # How many samples were cleared from it.
-    shapes: str = "[]"  # JSON; see `tqlite.values.schema.Seen`.
+    shapes: int = 0  # A random number, which changes with what it has seen of its fields' shapes.
 
     @property
     def first_row(self) -> int:
@@ -168,11 +168,33 @@ class Batch:
     @property
     def packed_rows(self) -> Sequence[bytes]:
         if isinstance(self._extents, bytes):
-            sizes = [schema.packing.row_size for schema in self.schemas]
-            if sum(sizes) != len(self._extents):
-                raise DamagedError(packed_extents.MISFIT)
-            self._extents = packed_extents.split_bytes(self._extents, sizes)
+            self._extents = self._split_extents(self._extents)
         return self._extents
+
+    def _split_extents(self, packed: bytes) -> Sequence[bytes]:
+        if self._has_one_schema():
+            return self.schemas[0].packing.split(packed, self.size)
+        sizes = [schema.packing.row_size for schema in self.schemas]
+        if sum(sizes) != len(packed):
+            raise DamagedError(packed_extents.MISFIT)
+        return packed_extents.split_bytes(packed, sizes)
+
+    def _has_one_schema(self) -> bool:
+        return bool(self.schemas) and self.schemas.count(self.schemas[0]) == self.size
+
+    def seal_starts(self) -> list[int]:
+        return seals.starts(self.partition.name, map(str.encode, self.keys))
+
+    def tag_seals(self, starts: list[int]) -> Iterator[int]:
+        texts = self._tag_texts
+        if isinstance(texts, str):
+            return seals.of(starts, texts.encode().split(TAG_SEPARATOR.encode()))
+        return seals.of(starts, map(str.encode, texts))
+
+    def extent_seals(self, starts: list[int]) -> Iterator[int]:
+        extents = self._extents  # If they are joined they stay so, which takes less memory.
+        rows = self._split_extents(extents) if isinstance(extents, bytes) else extents
+        return seals.of(starts, rows)
 
     @property
     def packed(self) -> bytes:
@@ -185,8 +207,8 @@ class Batch:
         return self._groups
 
     def _grouped(self) -> list[SchemaRows]:
-        first = self.schemas[0]
-        if self.schemas.count(first) == self.size:
+        if self._has_one_schema():
+            first = self.schemas[0]
             return [SchemaRows(first, None, first.packing.unpack(self.packed, self.size))]
         distinct = {schema: kind for kind, schema in enumerate(dict.fromkeys(self.schemas))}
         kinds = np.fromiter(map(distinct.__getitem__, self.schemas), np.int64, self.size)

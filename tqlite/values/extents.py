@@ -1,7 +1,7 @@
 """Extents: where each value lies in a segment. No other module knows how they are packed.
 
-An extent is a row of int64. Its first word holds the segment above the CRC-32 of the raw value.
-The offset, the stored size and the shape follow.
+An extent is a row of int64. Its first word holds the segment above the raw value's checksum, and
+in its sign, which kind of checksum that is. The offset, the stored size and the shape follow.
 """
 
 import itertools
@@ -22,7 +22,9 @@ Words = list[Iterable[int]]  # For each number that `Packing.pack` takes, its va
 
 _HEAD, _OFFSET, _SIZE, _SHAPE = 0, 1, 2, 3
 _CHECKSUM_BITS = 32
-_CHECKSUM_MASK = (1 << _CHECKSUM_BITS) - 1
+SUMMED = -1 << 63  # The bit that a checksum has if it is a sum, and lacks if it is a CRC-32.
+_CHECKSUM_MASK = SUMMED | (1 << _CHECKSUM_BITS) - 1
+_SEGMENT_MASK = (1 << 31) - 1
 MISFIT = "the catalog is damaged: a row does not fit its schema"
 
 
@@ -53,7 +55,7 @@ class Extents:
 
     @property
     def segments(self) -> Ints:
-        return self._words[:, _HEAD] >> _CHECKSUM_BITS
+        return self._words[:, _HEAD] >> _CHECKSUM_BITS & _SEGMENT_MASK
 
     @property
     def checksums(self) -> Ints:
@@ -65,7 +67,7 @@ class Extents:
 
     @property
     def sizes(self) -> Ints:
-        """As stored. A value is compressed exactly when this is less than its raw size."""
+        """As stored: less than the raw size if compressed, and more if page sums follow."""
         return self._words[:, _SIZE]
 
     @property
@@ -80,11 +82,12 @@ class Extents:
             sizes *= self._words[:, dimension]
         return sizes
 
-    def each(self, itemsize: int) -> list[tuple[int, int, int, int]]:
-        """Segment, offset, stored size and raw size, for a loop over a few."""
+    def each(self, itemsize: int) -> list[tuple[int, int, int, int, int]]:
+        """Segment, offset, stored size, raw size and checksum, for a loop over a few."""
         each = []
         for head, offset, size, *shape in self._words.tolist():
-            each.append((head >> _CHECKSUM_BITS, offset, size, math.prod(shape) * itemsize))
+            segment = head >> _CHECKSUM_BITS & _SEGMENT_MASK
+            each.append((segment, offset, size, math.prod(shape) * itemsize, head & _CHECKSUM_MASK))
         return each
 
     def stored_in(self, segments: Ints) -> NDArray[np.bool_]:
@@ -109,7 +112,7 @@ def words_of(
 ) -> Words:
     """For values that were written back to back. `dims` has each dimension's length in each."""
     offsets = list(itertools.accumulate(sizes, initial=offset))[:-1]
-    return [checksums, itertools.repeat(segment, len(sizes)), offsets, sizes, *dims]
+    return [map((segment << _CHECKSUM_BITS).__or__, checksums), offsets, sizes, *dims]
 
 
 class Packing:
@@ -121,15 +124,22 @@ class Packing:
         self._without_shapes = np.add.outer(bounds[:-1], range(_SHAPE)).ravel().astype(np.int64)
         self._width = bounds[-1]
         self.row_size = 8 * self._width
-        self.pack = struct.Struct("<" + "".join(f"II{2 + ndim}q" for ndim in ndims)).pack
+        self.pack = struct.Struct(f"<{self._width}q").pack
 
     def unpack(self, packed: bytes, count: int) -> Ints:
         if len(packed) != self.row_size * count:
             raise DamagedError(MISFIT)
         return np.ndarray((count, self._width), "<i8", packed)
 
+    def split(self, packed: bytes, count: int) -> list[bytes]:
+        if len(packed) != self.row_size * count:
+            raise DamagedError(MISFIT)
+        if count == 1 or not packed:
+            return [packed] * count
+        return np.frombuffer(packed, f"V{self.row_size}").tolist()
+
     def repack(self, matrix: Ints) -> list[bytes]:
-        return split_bytes(matrix.tobytes(), [self.row_size] * len(matrix))
+        return self.split(matrix.tobytes(), len(matrix))
 
     def of_field(self, matrix: Ints, field: int) -> Extents:
         """A view, so changing it changes the matrix."""

@@ -112,15 +112,15 @@ def observe(seen: Seen, field: Field, dims: Sequence[Sequence[int]], ragged: int
     """`dims` has each dimension's length in each of some rows."""
     lengths = [dim[0] if dim.count(dim[0]) == len(dim) else None for dim in dims]
     entry = (ragged,) if field.is_object else (ragged, *lengths)
-    seen[field.path] = _combined(seen.get(field.path), entry)
+    seen[field.path] = combined(seen.get(field.path), entry)
 
 
 def add_seen(seen: Seen, new: Seen) -> None:
     for path, entry in new.items():
-        seen[path] = _combined(seen.get(path), entry)
+        seen[path] = combined(seen.get(path), entry)
 
 
-def _combined(old: Entry | None, new: Entry) -> Entry:
+def combined(old: Entry | None, new: Entry) -> Entry:
     if old is None or old == new:
         return new
     if len(old) != len(new):  # The latest ndim counts, but a stray object or vector does not.
@@ -129,39 +129,10 @@ def _combined(old: Entry | None, new: Entry) -> Entry:
     return (old[0] if new[0] is None else new[0], *same)
 
 
-@functools.lru_cache(maxsize=256)
-def _parse_seen(text: str) -> Seen:
-    try:
-        return {tuple(path): tuple(entry) for path, entry in json.loads(text)}
-    except (ValueError, TypeError, RecursionError):
-        raise DamagedError("the catalog is damaged: a partition's shapes cannot be read") from None
-
-
-def updated_seen(text: str, new: Seen) -> str:
-    old = _parse_seen(text)
-    if all(_combined(old.get(path), entry) == old.get(path) for path, entry in new.items()):
-        return text
-    seen = dict(old)
-    add_seen(seen, new)
-    return json.dumps(list(seen.items()))
-
-
-def names_seen(text: str) -> set[str]:
-    return {path[0] for path in _parse_seen(text)}
-
-
-def _ragged(text: str, path: FieldPath, ndim: int) -> int | None:
-    ragged, *lengths = _parse_seen(text).get(path, (None,))
-    if len(lengths) != ndim:
+def ragged_dimension(seen: Seen, field: Field) -> int | None:
+    ragged, *lengths = seen.get(field.path, (None,))
+    if len(lengths) != field.ndim:
         return None
     if ragged is None and None in lengths:
         return lengths.index(None)
     return ragged
-
-
-def is_ragged(text: str, path: FieldPath, ndim: int) -> bool:
-    return _ragged(text, path, ndim) is not None
-
-
-def ragged_dimension(text: str, path: FieldPath, ndim: int) -> int:
-    return _ragged(text, path, ndim) or 0
