@@ -10,10 +10,9 @@ import torch
 from tensordict import TensorDict
 
 from tqlite.buffers import checks, commit
-from tqlite.buffers.fields import Fields, let_go_of_deleted, numpy_index
+from tqlite.buffers.fields import Fields, let_go_of_deleted, numpy_index, write_whole
 from tqlite.buffers.mapped import BufferTensorDict, is_name, reopened
 from tqlite.catalog.changes import Changes
-from tqlite.disk import files
 from tqlite.engine import buffer_files
 from tqlite.engine.engine import Handle
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
@@ -83,13 +82,11 @@ class Buffer:
         if type(index) is not int:
             index, value = (slice(None), {index: value}) if is_name(index) else (index, value)
             index = numpy_index(index, len(self.batch_size))
-        self._fields.write(index, value)
+        copies = self._fields.copies_for(index, value)
         if self._pid != os.getpid():  # A forked child commits its own rows, not its parent's.
             self._forget_assigned()
-        if type(index) is int or type(index) is slice:
-            self._assigned[index] = True
-        else:
-            self._assigned[self._rows_of(index)] = True
+        rows = index if type(index) is int or type(index) is slice else self._rows_of(index)
+        write_whole([*copies, (self._assigned, rows, True)])
 
     def _rows_of(self, index: Any) -> Any:
         """The samples that an index of several batch dimensions reaches."""
@@ -113,9 +110,7 @@ class Buffer:
 
     def flush(self) -> None:
         """Make what was written survive a power cut. Only `commit` makes samples of it."""
-        record = self._fields.refresh()
-        for index in range(len(record.fields)):
-            files.sync_path(record.file(self._fields.handle.path, index))
+        buffer_files.sync(self._fields.handle.path, self._fields.refresh())
 
     def commit(
         self,
@@ -136,9 +131,11 @@ class Buffer:
                 "last commit; for rows written through .tensordict or by other processes, pass "
                 "rows="
             )
-        meta = commit.commit(self._fields, chosen, keys, tags)
-        self._assigned[chosen] = False
-        return meta
+
+        def unassign() -> None:
+            self._assigned[chosen] = False
+
+        return commit.commit(self._fields, chosen, keys, tags, unassign)
 
     def delete(self) -> None:
         """Free the buffer's files. Committed samples stay."""
@@ -184,7 +181,9 @@ def allocate(
 
 
 def reopen(handle: Handle, partition: str) -> Buffer:
-    if not handle.options.readonly:
+    if handle.options.readonly:
+        handle.engine.host.check_no_writer_elsewhere()
+    else:
         handle.writer()  # On a shared disk, only the writing host may change it.
     records = handle.read(buffer_files.records)
     if partition not in records:

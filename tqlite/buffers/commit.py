@@ -1,29 +1,35 @@
 """Turning a buffer's rows into samples, through the store's one put path."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tqlite import listing
 from tqlite.buffers.fields import Fields
 from tqlite.catalog.changes import Terms
+from tqlite.disk import calls
 from tqlite.disk.memory import map_file
-from tqlite.engine.engine import Handle
+from tqlite.engine.engine import Options
 from tqlite.engine.put import BLOCK_BYTES, Block, Put
 from tqlite.errors import InvalidInputError
 from tqlite.meta import KVBatchMeta, of_put
 from tqlite.tensors import tagging
 from tqlite.values import names
+from tqlite.values.batch import Batch
 from tqlite.values.extents import Ints
 from tqlite.values.schema import Field
+
+T = TypeVar("T")
 
 _ROWS_A_PUT = 1 << 14
 _DEFAULT_KEYS = "rows are keyed by their number, so to commit them again, pass keys="
 
 
-def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
+def commit(
+    fields: Fields, rows: Ints, keys: Any, tags: Any, done: Callable[[], None]
+) -> KVBatchMeta:
+    """`done` is called if and only if the rows are committed, whatever interrupts the caller."""
     record = fields.refresh()
     if not record.fields:
         raise InvalidInputError(
@@ -54,10 +60,19 @@ def commit(fields: Fields, rows: Ints, keys: Any, tags: Any) -> KVBatchMeta:
         blocks = _blocks(fields, rows[part])
         return Put.checked(some_keys, fields.partition, some_tags, any_object, blocks, terms)
 
+    @calls.shielded
+    def then_done(work: Callable[[], T]) -> T:
+        result = work()
+        done()
+        return result
+
+    handle = fields.handle
     if len(rows) <= _ROWS_A_PUT:
-        return of_put(fields.handle.put(put(0)), fields.handle.options)
-    fields.handle.put_stream(map(put, range(0, len(rows), _ROWS_A_PUT)))
-    return _LargeMeta.of(fields, rows, keys)
+        return of_put(then_done(functools.partial(handle.put, put(0))), handle.options)
+    meta = _LargeMeta.of(fields.partition, rows, keys, handle.options)
+    puts = map(put, range(0, len(rows), _ROWS_A_PUT))
+    then_done(functools.partial(handle.put_stream, puts, meta._add))
+    return meta
 
 
 def _blocks(fields: Fields, rows: Ints) -> Iterator[Block]:
@@ -79,28 +94,35 @@ def _blocks(fields: Fields, rows: Ints) -> Iterator[Block]:
 
 
 class _LargeMeta(KVBatchMeta):
-    """Keys and tags take more memory than a commit does, so these are made when first asked for."""
+    """A str and a dict for each row take more memory than a commit does, so they are made when
+    first asked for, from the rows' numbers and the text of the tags as they were committed."""
 
-    _made_of: tuple[Handle, Ints, list[str] | None]
+    _given: tuple[Ints, list[str] | None, Options]
+    _tag_batches: list[Batch]
 
     @classmethod
-    def of(cls, fields: Fields, rows: Ints, keys: list[str] | None) -> KVBatchMeta:
+    def of(
+        cls, partition: str, rows: Ints, keys: list[str] | None, options: Options
+    ) -> "_LargeMeta":
         meta = object.__new__(cls)
-        meta.partition_id, meta.extra_info = fields.partition, {}
-        meta.fields = sorted({field.path[0] for field in fields.record.fields})
-        meta._made_of = fields.handle, rows, keys
+        meta.partition_id, meta.fields, meta.extra_info = partition, None, {}
+        meta._given, meta._tag_batches = (rows.copy(), keys, options), []
         return meta
+
+    def _add(self, batch: Batch) -> None:
+        common = batch.common_names()
+        self.fields = common if self.fields is None else sorted({*common} & {*self.fields})
+        self._tag_batches.append(batch.only_tags())
 
     @functools.cached_property
     def keys(self) -> list[str]:  # type: ignore[override]
-        _, rows, keys = self._made_of
+        rows, keys, _ = self._given
         return keys or list(map(str, rows.tolist()))
 
     @functools.cached_property
     def tags(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        name = self.partition_id or ""
-        stored = listing.tags_by_key(self._made_of[0], name, None).get(name, {})
-        return [stored.get(key, {}) for key in self.keys]
+        stored = [tag for batch in self._tag_batches for tag in batch.tags]
+        return tagging.opened_where_possible(stored, self._given[2])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KVBatchMeta, (self.keys, self.tags, self.partition_id, self.fields, self.extra_info)

@@ -1,6 +1,8 @@
 """A buffer's mapped fields in one process: reading, writing and allocating them."""
 
+import itertools
 import mmap
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +36,12 @@ from tqlite.values.names import FieldPath, nest, shown
 _THREADED_TAKE = 1 << 17  # Bytes from which torch's threads beat NumPy's lower overhead.
 
 _Copies = list[tuple[NDArray[Any], NDArray[Any]]]  # Targets and sources.
+Copy = tuple[NDArray[Any], Any, Any]  # A target, an index of it, and a source.
+
+
+def write_whole(copies: list[Copy]) -> None:
+    """An interrupt does not leave rows with some of their fields new, and others old."""
+    list(itertools.starmap(operator.setitem, copies))  # No handler runs within a loop in C.
 
 
 class Slot(NamedTuple):
@@ -144,8 +152,8 @@ class Fields:
         )
         return from_array(taken, slot.field.dtype)
 
-    def write(self, index: Any, values: Any) -> None:
-        """Write to the rows at a NumPy index. Nothing is written unless every field fits."""
+    def copies_for(self, index: Any, values: Any) -> list[Copy]:
+        """What writes to the rows at a NumPy index, if every field fits."""
         if self._readonly:
             self.handle.writer()  # Raises.
         if self._counter[0] != self._seen:
@@ -158,8 +166,8 @@ class Fields:
             ready = None
         else:
             raise InvalidTypeError(f"rows must be a TensorDict or a dict, not {brief(values)}")
-        for target, array in ready or self._converted(values, self._ones[index].shape):
-            target[index] = array
+        pairs = ready or self._converted(values, self._ones[index].shape)
+        return [(target, index, array) for target, array in pairs]
 
     def _as_they_are(self, values: dict[Any, Any], batch: tuple[int, ...] | None) -> _Copies | None:
         """The usual case: plain tensors that fit. With no `batch`, they are one sample each."""

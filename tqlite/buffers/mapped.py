@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from tqlite.buffers import checks
-from tqlite.buffers.fields import Fields, numpy_index
+from tqlite.buffers.fields import Fields, numpy_index, write_whole
 from tqlite.engine import buffer_files
 from tqlite.engine.engine import Handle
 from tqlite.errors import ClosedError
@@ -70,7 +70,7 @@ class BufferTensorDict(TensorDict):
     def _landed(self, index: Any, values: Any) -> bool:
         if self._fields is None or not checks.is_tree(values):
             return False
-        self._fields.write(numpy_index(index, self.batch_dims), values)
+        write_whole(self._fields.copies_for(numpy_index(index, self.batch_dims), values))
         return True
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -136,6 +136,11 @@ def add_fields(
     return new
 
 
+def sync(directory: str, buffer: Record) -> None:
+    for index in range(len(buffer.fields)):
+        files.sync_path(buffer.file(directory, index))
+
+
 def copy(source: str, buffer: Record, target: str) -> Record:
     """Copy a buffer's files from one store to another, under a new id."""
     with new_folder(target, buffer) as made:

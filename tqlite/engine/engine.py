@@ -23,9 +23,9 @@ from tqlite.disk.appender import Appender, segment_limit
 from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.mutex import Mutex
 from tqlite.disk.reader import Reader
-from tqlite.engine import directory, process, recovery
+from tqlite.engine import buffer_files, directory, process, recovery
 from tqlite.engine.hosts import Host
-from tqlite.engine.put import Committer, Put
+from tqlite.engine.put import Committed, Committer, Put
 from tqlite.engine.upkeep import Upkeep
 from tqlite.errors import (
     ClosedError,
@@ -172,11 +172,11 @@ class Handle:
         return outcomes
 
     @calls.shielded
-    def put_stream(self, puts: Iterable[Put]) -> int:
+    def put_stream(self, puts: Iterable[Put], each: Committed = lambda batch: None) -> int:
         """Commit any number of puts as one, in bounded memory, and count their samples."""
         engine = self.writer()
         try:
-            return engine.committer.put_stream(puts, durable=self.options.sync)
+            return engine.committer.put_stream(puts, durable=self.options.sync, each=each)
         finally:
             engine.upkeep.tidy()
             engine.upkeep.start()
@@ -473,6 +473,10 @@ class Engine:
             self._empty_log()
         if flushed and self.host.writing:
             self.publish()  # What another thread has committed since.
+            if self.host.shared:  # Other hosts may read the buffers from now on.
+                for buffer in self.read(buffer_files.records).values():
+                    with contextlib.suppress(FileNotFoundError):  # It is being deleted.
+                        buffer_files.sync(self.path, buffer)
             self.catalog.disconnected(self.host.close_generation)
 
     def close(self) -> None:

@@ -151,6 +151,15 @@ class Host:
         is_publication = file.path.startswith(self._folder)
         return max(0.0, time.time() - os.stat(file.path).st_mtime) if is_publication else None
 
+    def check_no_writer_elsewhere(self) -> None:
+        """For what is changed in place, and so is never published."""
+        owner = self.owner() if self.shared else None
+        if owner and owner["host"] != self.mount.host and self._may_be_alive(owner):
+            raise WriterConflictError(
+                f"host {owner['name']!r} is the writer of {self._directory!r}, so its buffers "
+                "would be stale here; read them once it has closed, or read what it commits"
+            )
+
     def attach(self) -> bool:
         """Become a writer, and say whether no other is alive. Needs the commit lock."""
         links.check_marker(self._directory, self._locks)

@@ -10,7 +10,7 @@ import functools
 import pickle
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 MAX_FIELDS = 4096
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
 ABSENT = object()  # In place of a value, for a row that lacks the field.
+
+Committed = Callable[[Batch], object]  # Sees the samples as a put leaves them, in its transaction.
 
 _THREADED = 1 << 20
 _JOINED = 128 << 10  # Up to here, copying all blocks into one costs less than summing each.
@@ -355,7 +357,7 @@ class Committer:
         for pending, outcome in zip(wanted, outcomes, strict=True):
             pending.outcome = outcome
 
-    def put_stream(self, puts: Iterable[Put], *, durable: bool) -> int:
+    def put_stream(self, puts: Iterable[Put], *, durable: bool, each: Committed) -> int:
         """The rows wait in an unnamed file, which only this process has, until all are written."""
         engine, lease = self._engine, Lease()
         durable = durable or engine.host.shared
@@ -375,7 +377,7 @@ class Committer:
                     spool.seek(0)
                     for _ in sizes:
                         calls.check()
-                        changes.put(*pickle.load(spool))
+                        each(changes.put(*pickle.load(spool)))
                     calls.commit_point()
 
                 engine.commit(change, durable=durable)

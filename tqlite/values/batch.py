@@ -143,7 +143,9 @@ class Batch:
         return self.with_extents(self.schemas, self._extents)
 
     def only_tags(self) -> "Batch":
-        return Batch(self.partition, self.size, tag_texts=self._tag_texts)
+        texts = self._tag_texts
+        joined = texts if isinstance(texts, str) else TAG_SEPARATOR.join(texts)
+        return Batch(self.partition, self.size, tag_texts=joined)
 
     @property
     def ids(self) -> list[int]:
