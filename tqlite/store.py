@@ -408,6 +408,7 @@ class Store:
     ) -> Iterator[list[Sample]]:
         """Yield lists of a partition's samples, without values: first those that are there, and
         then those that are put or changed, for ever or up to `limit`."""
+        limit = None if limit is None else check_count("limit", limit, 0)
         wanted = scan.Wanted(where=compile_where(where), limit=limit, kept=cleared)
         return scan.follow(self._handle, _partition(partition), wanted)
 
