@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import sqlite3
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -163,19 +164,20 @@ class Connection:
 
     def close(self) -> None:
         """Without emptying and removing the log, as a last writer would outside our lock."""
-        if self.closed:
-            return
-        with contextlib.ExitStack() as stack, contextlib.suppress(sqlite3.Error):
-            if self.file.mode == WRITE and self._anchor is None:  # An anchor is such a witness.
-                witness = stack.enter_context(
-                    contextlib.closing(_connect(self.file.path, "mode=ro"))
-                )
-                stack.callback(self.db.close)
-                witness.execute("PRAGMA user_version").fetchall()
-        self.db.close()
-        self._anchor, self.closed = None, True
+        was_open, self.closed = not self.closed, True
+        with contextlib.ExitStack() as stack:
+            # Another's lock keeps SQLite from that: the anchor's, or else a second connection's.
+            if was_open and self.file.mode == WRITE and self._anchor is None:
+                with contextlib.suppress(sqlite3.Error):
+                    witness = _connect(self.file.path, "mode=ro")
+                    stack.callback(witness.close)
+                    witness.execute("PRAGMA user_version").fetchall()
+            self.db.close()
+        self._anchor = None
 
-    __del__ = close
+    def __del__(self) -> None:
+        if not self.closed and not sys.is_finalizing():
+            forks.using_sqlite(self.close)
 
 
 _connections: set["weakref.ref[Connection]"] = set()

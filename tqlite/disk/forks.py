@@ -8,6 +8,7 @@ thread is in SQLite, and closes every connection to a catalog.
 import enum
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -36,9 +37,10 @@ before: dict[Stage, Callable[[], object]] = {}
 in_child: dict[Stage, Callable[[], object]] = {}
 disconnectors: list[Callable[[], object]] = []
 
-# Threads, by id. Sets and not locks, because an interrupted step must be safe to take again.
-_forking: set[int] = set()
-_in_sqlite: set[int] = set()
+# Sets and not locks, because an interrupted step must be safe to take again.
+_Fork = tuple[int, int]  # A thread, and its frame.
+_forks: set[_Fork] = set()
+_in_sqlite: set[int] = set()  # Threads.
 
 _pid, _main = os.getpid(), threading.main_thread().ident
 
@@ -65,55 +67,67 @@ def using_sqlite(work: Callable[..., T], *args: Any) -> T:
 
 def _enter_sqlite(thread: int) -> None:
     _in_sqlite.add(thread)
-    while _forking and thread not in _forking:
+    while _forks and not _forks_of(thread):
         _in_sqlite.discard(thread)
         time.sleep(_PAUSE)
         _in_sqlite.add(thread)
 
 
+def _forks_of(thread: int) -> set[_Fork]:
+    return {fork for fork in list(_forks) if fork[0] == thread}
+
+
 def stepping_aside(work: Callable[..., T], *args: Any) -> T:
     """For a handler or a finalizer, which may have interrupted this thread's own read or fork."""
     thread = threading.get_ident()
-    forking, reading = thread in _forking, thread in _in_sqlite
-    if not (forking or reading):
+    reading = thread in _in_sqlite
+    if not (_forks or reading):
         return work(*args)
+    own_forks = _forks_of(thread)
     try:
-        _resume_sqlite()
+        _forks.difference_update(own_forks)
+        _in_sqlite.discard(thread)
         return work(*args)
     finally:
-        if forking:
+        if own_forks:
+            _forks.update(own_forks)
             _stop_sqlite()
         if reading:
             _enter_sqlite(thread)
 
 
+def _this_fork() -> _Fork:
+    """For a hook. The frame that called `fork` tells a handler's from the one it interrupted."""
+    return threading.get_ident(), id(sys._getframe(1).f_back)
+
+
+def _before_fork() -> None:
+    _forks.add(_this_fork())
+    _stop_sqlite()
+
+
+def _after_fork() -> None:
+    _in_sqlite.discard(threading.get_ident())
+    _forks.discard(_this_fork())
+
+
 def _stop_sqlite() -> None:
     thread = threading.get_ident()
-    _forking.add(thread)
-    _in_sqlite.discard(thread)
-    _wait_for_sqlite()
-    _in_sqlite.add(thread)  # Another thread may be forking too.
+    _in_sqlite.add(thread)
+    while len(_in_sqlite) > 1:
+        _in_sqlite.discard(thread)  # The other may be forking too, and waiting for this one.
+        time.sleep(_PAUSE)
+        _in_sqlite.add(thread)
     for disconnect in disconnectors:
         disconnect()
     _in_sqlite.discard(thread)
-    _wait_for_sqlite()
-
-
-def _wait_for_sqlite() -> None:
-    while _in_sqlite:
-        time.sleep(_PAUSE)
-
-
-def _resume_sqlite() -> None:
-    _in_sqlite.discard(threading.get_ident())
-    _forking.discard(threading.get_ident())
 
 
 def _start_child() -> None:
     global _pid, _main
     if _pid != os.getpid():
         _main = threading.get_ident()
-        _forking.clear()
+        _forks.clear()
         _in_sqlite.clear()
         _run(in_child)
         _pid = os.getpid()
@@ -129,6 +143,6 @@ def _run(steps: dict[Stage, Callable[[], object]]) -> None:
 
 for _ in range(2):  # Ctrl-C can cut a hook short, and Python forks all the same.
     os.register_at_fork(
-        before=_stop_sqlite, after_in_parent=_resume_sqlite, after_in_child=_start_child
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_child
     )
 os.register_at_fork(before=lambda: _run(before))

@@ -91,7 +91,7 @@ class Locks:
         self.buffers = named(_BUFFERS, "buffers'")
         self._attached = self._in_job = False
         self._appending: set[int] = set()
-        self._pins: dict[object, frozenset[int] | None] = {}
+        self._pins: dict[weakref.ref[_Token], frozenset[int] | None] = {}
 
     def _file(self) -> Descriptor:
         return self._opened or self._open_file()
@@ -218,20 +218,23 @@ class Locks:
 
     @_guarded
     def pinned(self, segment: int) -> bool:
+        self.drop_released_pins()
         by_us = any(pin is None or segment in pin for pin in list(self._pins.values()))
         return by_us or self._others_hold(EXCLUSIVE, _PINNED + segment)
 
     @_guarded
-    def _pin(self, token: object, segments: frozenset[int] | None) -> None:
+    def _pin(self, token: "_Token", segments: frozenset[int] | None) -> None:
         if self.supported:
-            self._pins[token] = segments
+            self._pins[weakref.ref(token)] = segments
             byte_locks.take(self._file().fd, SHARED, _PINNED, _SPAN)
             self._unlock_unpinned()
 
     @_guarded
-    def _unpin(self, token: object) -> None:
-        if token in self._pins:
-            del self._pins[token]
+    def drop_released_pins(self) -> None:
+        """Their finalizers call this, and so does upkeep, since Ctrl-C can end a finalizer."""
+        if released := [token for token in list(self._pins) if token() is None]:
+            for token in released:
+                self._pins.pop(token, None)
             self._unlock_unpinned()
 
     def _unlock_unpinned(self) -> None:
@@ -247,6 +250,10 @@ class Locks:
             start = segment + 1
 
 
+class _Token:
+    """A pin holds for as long as its token lives."""
+
+
 class Pin:
     """Keeps segments from being unlinked, until it is released or collected or its process dies.
 
@@ -256,21 +263,18 @@ class Pin:
     @calls.shielded
     def __init__(self, directory: str, segments: Iterable[int] | None = None) -> None:
         self._locks = Locks.of(directory, self)
-        self._token = object()
-        self._finalizer = weakref.finalize(self, self._locks._unpin, self._token)
-        self._finalizer.atexit = False  # A later exit handler may still read.
-        self._locks._pin(
-            self._token,
-            None if segments is None else frozenset(n for n in segments if 0 <= n < _SPAN),
-        )
+        token = _Token()
+        self._token: _Token | None = token
+        numbers = None if segments is None else frozenset(n for n in segments if 0 <= n < _SPAN)
+        self._locks._pin(token, numbers)
+        weakref.finalize(token, self._locks.drop_released_pins).atexit = False
 
     def __enter__(self) -> "Pin":
         return self
 
     @calls.shielded
     def release(self, *_: object) -> None:
-        self._finalizer.detach()
-        self._locks._unpin(self._token)
+        self._token = None
         self._locks.leave(self)
 
     __exit__ = release

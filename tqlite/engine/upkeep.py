@@ -166,6 +166,7 @@ class Upkeep:
     def _tick(self) -> None:
         engine = self._engine
         engine.reader.forget_deleted()
+        engine.locks.drop_released_pins()
         arena.release_if_idle()
         if not engine.host.writing:
             return
