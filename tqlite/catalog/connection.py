@@ -55,6 +55,13 @@ def _connect(path: str, mode: str) -> Database:
     )
 
 
+def _connect_alone(path: str) -> Database:
+    """To a file that nobody else knows of, which so works on a filesystem without locks too."""
+    db = _connect(path, f"{WRITE}&vfs=unix-none")
+    db.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
+    return db
+
+
 def temporary_database() -> Database:
     return sqlite3.connect("", isolation_level=None, check_same_thread=False, factory=Database)
 
@@ -66,7 +73,7 @@ def create(
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
 
     def write() -> None:
-        with contextlib.closing(_connect(draft, WRITE)) as db:
+        with contextlib.closing(_connect_alone(draft)) as db:
             db.execute("PRAGMA synchronous = OFF")
             db.execute("PRAGMA journal_mode = OFF")
             fill(db)
@@ -199,7 +206,7 @@ def _private_copy(path: str) -> Database:
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(f"{path}-wal", f"{scratch}/db-wal")
         private = temporary_database()
-        with contextlib.closing(_connect(f"{scratch}/db", WRITE)) as copy:
+        with contextlib.closing(_connect_alone(f"{scratch}/db")) as copy:
             copy.backup(private)
     return private
 
