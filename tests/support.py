@@ -6,9 +6,12 @@ import hashlib
 import json
 import multiprocessing
 import os
+import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 from pathlib import Path
 
@@ -18,6 +21,7 @@ import torch
 from click.testing import CliRunner
 
 import tqlite
+from tqlite import crashpoints
 from tqlite_cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -97,17 +101,44 @@ def segments(directory):
 
 
 def fingerprint(directory):
-    """Read in a child: opening a store's files here would drop this process's locks."""
-    return in_child(
-        lambda: {
-            str(p): (hashlib.sha256(p.read_bytes()).digest(), p.stat().st_mtime_ns)
-            for p in files_of(directory)
-        }
-    )
+    return {
+        str(path): (hashlib.sha256(path.read_bytes()).digest(), path.stat().st_mtime_ns)
+        for path in files_of(directory)
+    }
+
+
+def sql(path, statements):
+    with contextlib.closing(sqlite3.connect(f"{path}/catalog-0.db")) as db:
+        db.executescript(statements)
+
+
+def misdirect_index(path, key, other):
+    """Swap two samples' rows behind the back of the index of keys."""
+    with contextlib.closing(sqlite3.connect(f"{path}/catalog-0.db")) as db:
+        [index] = db.execute("SELECT * FROM sqlite_master WHERE name = 'sample_keys'")
+        [(a,), (b,)] = db.execute("SELECT row FROM samples WHERE key IN (?, ?)", (key, other))
+    editing = "PRAGMA writable_schema = ON;"
+    sql(path, f"{editing} DELETE FROM sqlite_master WHERE name = 'sample_keys'")
+    for old, new in [(a, 0), (b, a), (0, b)]:
+        sql(path, f"UPDATE samples SET row = {new} WHERE row = {old}")
+    sql(path, f"{editing} INSERT INTO sqlite_master VALUES {index!r}")
 
 
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def open_files(directory):
+    """Those under the directory that this process has open."""
+    targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [target for target in targets if target.startswith(f"{directory}/")]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def memory(name="RssAnon"):
@@ -155,6 +186,32 @@ class Child:
 
 def in_child(function, *args):
     return Child(function, *args).result()
+
+
+@contextlib.contextmanager
+def stopped_in_a_commit(store):
+    """Another process that writes to the store, stopped while it holds the commit lock."""
+    holding = FORK.Event()
+
+    def stop(point):
+        if point == "commit:before" and not holding.is_set():
+            holding.set()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def write():
+        with tqlite.open(store.path) as own:
+            crashpoints.hook = stop
+            own.kv_put("k", "stopped", tag={})
+
+    child = Child(write)
+    try:
+        assert holding.wait(60)
+        os.waitid(os.P_PID, child.process.pid, os.WSTOPPED)
+        yield child.process.pid
+        os.kill(child.process.pid, signal.SIGCONT)
+        child.result()
+    finally:
+        child.kill()
 
 
 def python(code, *args, env=None, cwd=None):
