@@ -1,16 +1,30 @@
 """Damage from outside gives an error or the right value: no crash, no hang, no huge allocation."""
 
 import contextlib
+import itertools
 import os
 import random
 import resource
 import shutil
 import sqlite3
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import cli, column, contents, in_child, memory, same, segments
+from support import (
+    FORK,
+    Child,
+    cli,
+    column,
+    contents,
+    in_child,
+    memory,
+    misdirect_index,
+    same,
+    segments,
+    sql,
+)
 from test_values import OBJECTS
 
 import tqlite
@@ -41,11 +55,6 @@ def flip(file, offset, mask=0x10):
         opened.write(bytes([byte ^ mask]))
 
 
-def sql(path, statement):
-    with contextlib.closing(sqlite3.connect(f"{path}/catalog-0.db")) as db:
-        db.executescript(statement)
-
-
 def with_little_memory(function):
     def limited():
         resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + (1 << 30),) * 2)
@@ -56,12 +65,18 @@ def with_little_memory(function):
 
 def test_verify_names_the_damaged_value_and_the_rest_stays_readable(closed, path):
     flip(segments(path)[0], 20 * 8 + 3)
-    with tqlite.open(path, verify=True) as store:
+    with tqlite.open(path) as store:
         for _ in range(2):  # Compaction moves damage along, and does not hide it.
             assert [problem[1:] for problem in store.verify()] == [("p", "0-1", "x")]
             for read in (
                 lambda: store.kv_batch_get(list(store.kv_list()["p"]), "p"),
                 lambda: list(store.dataset("p", batch_size=5)),
+                lambda: list(store.dataset("p", keys=list(store.kv_list()["p"])[:12])),
+                lambda: list(store.dataset("p", fields={"y": ("x", slice(3))})),
+                lambda: store.dataset("p").indexed()[1],
+                lambda: list(store.scan()),
+                lambda: store.stats(),
+                lambda: store.export_to(f"{path}.jsonl"),
             ):
                 with pytest.raises(tqlite.DamagedError, match="'x' of key '0-1' in partition 'p'"):
                     read()
@@ -79,12 +94,15 @@ def test_verify_names_the_damaged_value_and_the_rest_stays_readable(closed, path
 def test_a_segment_that_is_cut_or_gone_is_an_error_even_once_mapped(closed, path, harm):
     with tqlite.open(path) as store:
         keys, dataset = list(store.kv_list()["p"]), store.dataset("p", batch_size=4)
+        raw = store.dataset("p", keys=keys[:12], fields="x").indexed()
         store.kv_batch_get(keys, "p")
+        raw[0]
         os.truncate(segments(path)[0], 0) if harm == "truncated" else segments(path)[0].unlink()
         reads = [
             lambda: store.kv_batch_get(keys, "p"),
             lambda: store.kv_batch_get(keys[0], "p"),
             lambda: list(dataset),
+            lambda: raw[0],
             lambda: list(store.dataset("p")),
         ]
         for read in reads:
@@ -120,6 +138,102 @@ def test_a_damaged_or_newer_catalog_is_a_clear_error(closed, path, harm, message
     assert len(segments(path)) == 2
 
 
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ("""tag = '{"n":2}'""", "0-1"),
+        ("key = 'other'", "other"),
+        ("extents = (SELECT extents FROM samples WHERE key = '0-2')", "0-1"),
+        ("seal = NULL", "0-1"),
+    ],
+)
+def test_a_changed_key_tag_or_extent_is_found_and_can_be_cleared(closed, path, change, key):
+    sql(path, f"UPDATE samples SET {change} WHERE key = '0-1'")
+    with tqlite.open(path) as store:
+        for _ in range(2):  # Compaction does not make it look sound.
+            assert [problem[1:3] for problem in store.verify()] == [("p", key)]
+            for read in (
+                lambda: list(store.scan()),
+                lambda: list(store.dataset("p", tags="n")),
+                lambda: store.kv_put(key, "p", tag={"more": 1}),
+                store.kv_list if "tag" in change else lambda: store.kv_batch_get(key, "p"),
+            ):
+                with pytest.raises(tqlite.DamagedError, match=f"key '{key}' in partition 'p'"):
+                    read()
+            store.kv_clear("0-0", "p")
+            store.compact()
+        store.kv_clear(key, "p")
+        assert len(contents(store)) == 22
+
+
+def test_a_damaged_index_neither_gives_nor_clears_another_keys_sample(closed, path):
+    misdirect_index(path, "0-1", "0-2")
+    with tqlite.open(path) as store:
+        for keys in (["0-1"], ["0-1", "0-2"], ["0-0", "0-2"]):
+            with pytest.raises(tqlite.DamagedError, match="its entry in the catalog"):
+                store.kv_batch_get(keys, "p")
+        store.kv_clear("0-1", "p")
+        assert "0-2" in store.kv_list()["p"]
+        assert store.verify()
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize("window", [slice(9000, 9003), slice(-700, None), 20_000, slice(0, 0)])
+def test_a_window_is_checked_by_its_own_pages(path, window, verify):
+    rows = [torch.arange(30_000 + n, dtype=torch.int32) + n for n in range(9)]
+    rows.append(torch.arange(20_001, dtype=torch.int32) * 0)
+    with tqlite.open(path) as store:
+        store.kv_batch_put(list(map(str, range(10))), "p", {"x": rows})
+    [file], first = segments(path), rows[0][window].reshape(-1)[:1].tolist()
+    with tqlite.open(path, readonly=True, verify=verify) as store:
+
+        def windows():
+            return store.dataset("p", fields={"x": ("x", window)})
+
+        flip(file, 4 * 3000)  # Outside the window.
+        used = windows()
+        for _ in range(2):
+            assert same([sample["x"] for sample in used], [row[window] for row in rows])
+        for element in first:
+            flip(file, 4 * element)
+            for dataset in (used, windows()):
+                with pytest.raises(tqlite.DamagedError, match="key '0'"):
+                    list(dataset)
+
+
+def test_verify_finds_damaged_page_sums(path):
+    with tqlite.open(path) as store:
+        store.kv_put("a", "p", {"x": torch.arange(10_000)})
+        flip(segments(path)[0], 80_000 + 9)
+        assert [problem.key for problem in store.verify()] == ["a"]
+
+
+def test_a_copy_of_a_live_store_gives_an_error_or_the_right_values(store, tmp_path):
+    def write():
+        for n in itertools.count():
+            store.kv_put(str(n), "p", {"x": torch.full((100,), n + 1)})
+            started.set()
+
+    started, errors = FORK.Event(), 0
+    writer = Child(write)
+    assert started.wait(30)
+    for n in range(12):
+        copy = tmp_path / f"copy-{n}"
+        for name in ("segments", "."):  # The values first, so that the catalog is ahead of them.
+            os.makedirs(copy / name, exist_ok=True)
+            for file in filter(Path.is_file, Path(store.path, name).iterdir()):
+                shutil.copy(file, copy / name)
+            time.sleep(0.003)
+        try:
+            with tqlite.open(copy, readonly=True) as copied:
+                batch = next(iter(copied.dataset("p", batch_size=1 << 20, with_keys=True)))
+            assert (torch.tensor(list(map(int, batch["_key"]))) + 1 == batch["x"].T).all()
+        except tqlite.DamagedError:
+            errors += 1
+    writer.kill()
+    assert errors
+
+
 def test_verify_finds_totals_that_do_not_match(closed, path):
     sql(path, "UPDATE segments SET live = live + 1")
     assert "totals" in cli("verify", path, status=1).stdout
@@ -127,36 +241,31 @@ def test_verify_finds_totals_that_do_not_match(closed, path):
 
 def test_flipped_bytes_in_segments_give_an_error_or_the_right_value(closed, path, full):
     def fuzz():
-        rng, noticed_in_objects = random.Random(0), 0
-        keys, objects = [key for _, key in closed], [fields["o"] for _, fields in closed.values()]
+        rng, noticed = random.Random(0), 0
         with (
-            tqlite.open(path, readonly=True, verify=True) as checking,
-            tqlite.open(path, readonly=True) as trusting,
+            tqlite.open(path, readonly=True) as mapping,
+            tqlite.open(path, readonly=True, verify=True) as reading,
         ):
-            assert checking.info()["dead_bytes"] == 0  # So every byte is one of a value.
+            assert mapping.info()["dead_bytes"] == 0  # So every byte is one of a value.
             for _ in range(3000 if full else 150):
                 file = rng.choice(segments(path))
                 place = (file, rng.randrange(file.stat().st_size), rng.randrange(1, 256))
                 flip(*place)
-                [damaged] = checking.verify() or [None]
-                if damaged is None:  # A compressed frame has bits that do not matter.
-                    assert same(contents(checking), closed)
-                else:
-                    with pytest.raises(tqlite.DamagedError, match=damaged.key):
-                        contents(checking)
-                if damaged and damaged.field == "o":
-                    noticed_in_objects += 1
-                    with pytest.raises(tqlite.DamagedError):
-                        column(trusting, keys, "p", "o")
-                else:
-                    assert same(column(trusting, keys, "p", "o"), objects)
+                store = rng.choice([mapping, reading])
+                if problems := store.verify():
+                    noticed += 1
+                    for read in (contents, lambda store: list(store.dataset("p", batch_size=9))):
+                        with pytest.raises(tqlite.DamagedError, match=problems[0].key):
+                            read(store)
+                else:  # A compressed frame has bits that do not matter.
+                    assert same(contents(store), closed)
                 flip(*place)
-        assert noticed_in_objects
+        assert noticed > 100
 
     with_little_memory(fuzz)
 
 
-def test_damaged_extents_give_an_error_or_some_value(closed, path, tmp_path, full):
+def test_damaged_extents_give_an_error_or_the_right_value(closed, path, tmp_path, full):
     def fuzz():
         rng, errors, keys = random.Random(0), 0, [key for _, key in closed]
         for _ in range(2000 if full else 120):
@@ -177,6 +286,8 @@ def test_damaged_extents_give_an_error_or_some_value(closed, path, tmp_path, ful
                     except tqlite.DamagedError:
                         errors += 1
                         assert store.verify()
+                    else:
+                        assert same(contents(store), closed)
             shutil.rmtree(copy)
         return errors
 
