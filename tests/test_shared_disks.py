@@ -120,6 +120,23 @@ def test_a_second_host_is_refused_until_the_first_closes(start):
     assert (back("values()"), back("store.verify()")) == ({"a": 1, "b": 1, "c": 1}, [])
 
 
+def test_a_closed_writer_lets_go_though_its_process_still_reads(start):
+    first, second = start("a"), start("b")
+    first("(put('a'), reader := tqlite.open(store.path, readonly=True), store.close())")
+    second("(put('b'), store.flush())")
+    assert first("list(reader.kv_list()['p'])") == ["a", "b"]
+
+
+def test_a_buffer_is_read_on_another_host_only_once_its_writer_has_closed(start):
+    first, second = start("a"), start("b")
+    first("(store.from_schema('b', batch_size=[2]).__setitem__(1, {'x': 7}), store.flush())")
+    read = "tqlite.open(store.path, readonly=True).buffer('b')['x'].tolist()"
+    with pytest.raises(tqlite.WriterConflictError, match="stale"):
+        second(read)
+    first("store.close()")
+    assert second(read) == [0, 7]
+
+
 @pytest.mark.parametrize("point", [None, "takeover:claimed", "takeover:carried"])
 def test_takeover_after_a_kill_starts_from_every_acknowledged_put(start, point):
     first, second = start("a"), start("b")
