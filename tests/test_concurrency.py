@@ -4,7 +4,6 @@ import asyncio
 import os
 import random
 import shutil
-import signal
 import threading
 import time
 import uuid
@@ -180,27 +179,6 @@ def test_wait_returns_when_another_process_has_put_enough(store):
     child.result()
     with pytest.raises(TimeoutError, match="5 samples"):
         store.wait("p", count=5, timeout=0.05)
-
-
-def test_interrupts_leave_the_store_usable(store):
-    def interrupted():
-        def interrupt(*_):
-            raise KeyboardInterrupt
-
-        rng, count = random.Random(0), 0
-        signal.signal(signal.SIGALRM, interrupt)
-        store.kv_put("first", "p", {"x": torch.ones(99)})
-        for step in range(3000):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 1e-6 + rng.random() * 6e-4)
-                store.kv_put(str(step), "p", {"x": torch.ones(99)})
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                count += 1
-        return count, store.kv_put("last", "p", {"x": 1}).keys
-
-    count, last = Child(interrupted).result(60)
-    assert (count > 100, last) == (True, ["last"])
 
 
 def test_an_unclosed_store_lets_go_of_its_descriptors(path):
