@@ -3,11 +3,11 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tqlite.errors import AlreadyExistsError, DiskError
 from tqlite.values.extents import Bytes
@@ -27,21 +27,18 @@ def segment_files(directory: str) -> list[int]:
 class Descriptor:
     """An open file that closes with its last reference, so no thread can use a recycled number."""
 
-    fd = -1
+    # The finalizer is a function in C, which Ctrl-C cannot cut short.
+    __slots__ = ("__del__", "fd")
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.fd = os.open(path, flags, 0o666)
+        # `closerange` ignores errors. What mattered was synced, and the sync reported any.
+        self.__del__ = functools.partial(os.closerange, fd := os.open(path, flags, 0o666), fd + 1)
+        self.fd = fd
 
-    def close(self, close: Any = os.close) -> None:
+    def close(self) -> None:
         """For a file that no other thread can be using."""
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            try:  # noqa: SIM105 (contextlib may be gone at interpreter exit)
-                close(fd)
-            except OSError:
-                pass  # What mattered was synced, and the sync reported any failure.
-
-    __del__ = close
+        close, self.__del__, self.fd = self.__del__, functools.partial(int), -1
+        close()
 
 
 def sync(fd: int) -> None:

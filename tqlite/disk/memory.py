@@ -38,7 +38,7 @@ OFFSET_MASK = (1 << FILE_BITS) - 1
 class MappedFile:
     """It is unmapped with its last reference, and so never under a reader."""
 
-    _length = 0
+    __slots__ = ("__array_interface__", "__del__", "_pointer")  # As in `files.Descriptor`.
 
     def __init__(self, path: str, length: int, access: int = mmap.ACCESS_READ) -> None:
         file = files.Descriptor(path, os.O_RDWR if access == mmap.ACCESS_WRITE else os.O_RDONLY)
@@ -47,12 +47,8 @@ class MappedFile:
         pointer = _libc.mmap(None, length, protection, sharing, file.fd, 0)
         if pointer == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-        self._pointer, self._length = pointer, length
+        self._pointer, self.__del__ = pointer, functools.partial(_libc.munmap, pointer, length)
         self.__array_interface__ = {"shape": (length,), "typestr": "|u1", "data": (pointer, False)}
-
-    def __del__(self, unmap: Any = _libc.munmap) -> None:
-        if self._length:
-            unmap(self._pointer, self._length)
 
 
 def check_room(length: int) -> None:
