@@ -6,8 +6,9 @@ import zlib
 import numpy as np
 import pytest
 
-from tqlite.disk import checksums
-from tqlite.values.extents import SUMMED, split_bytes
+from tqlite.disk import checksums, memory
+from tqlite.values import sums
+from tqlite.values.extents import NARROW_SUM, WIDE_SUM, split_bytes
 
 PATTERNS = [
     np.float64(2.0),
@@ -20,16 +21,23 @@ PATTERNS = [
     np.int64(-(1 << 63)),
     np.int64(1),
     np.uint8(128),
+    np.int32(-(1 << 31)),
+    np.array([1, -1], np.int32),
 ]
 
 
 def by_definition(value):
     """As docs/format.md has it."""
-    words = [int.from_bytes(value[at : at + 8], "little") for at in range(0, len(value), 8)]
-    sums = [sum(block) % (1 << 64) for block in split_into(words, 64) if any(block)]
-    if sum((each % (1 << 44) == 0) + (each == 0) for each in sums) > 1:
-        return zlib.crc32(value)
-    return sum(words) % (1 << 64) % 2654435761 + SUMMED
+    for width, low_bits, mark in [(4, 16, NARROW_SUM), (8, 44, WIDE_SUM)]:
+        words = [int.from_bytes(word, "little") for word in split_into(value, width)]
+        blocks = [
+            sum(block) % 256**width for block in split_into(words, 512 // width) if any(block)
+        ]
+        weakness = sum((block % 2**low_bits == 0) + (block == 0) for block in blocks)
+        if weakness < 2 and (width == 8 or len(value) <= 65536):
+            total = sum(words) % 256**width
+            return mark + (total % 2654435761 if width == 8 else total)
+    return zlib.crc32(value)
 
 
 def split_into(items, size):
@@ -38,7 +46,7 @@ def split_into(items, size):
 
 def is_accepted(value, checksum):
     data = np.frombuffer(value, np.uint8)
-    together = checksums.match(data, np.array([len(value)]), np.array([checksum]))
+    together = checksums.Check(np.array([checksum]), None).passes(data)
     assert checksums.matches(data.data, checksum) == together
     return together
 
@@ -47,9 +55,10 @@ def test_every_way_agrees_with_the_definition(monkeypatch):
     rng = random.Random(0)
     for round in range(300):
         monkeypatch.setattr(checksums, "PIECE", rng.choice([4096, 4 << 20]))
-        monkeypatch.setattr(checksums, "_LONG", rng.choice([100, 32 << 10]))
+        monkeypatch.setattr(sums, "_LONG", rng.choice([100, 32 << 10]))
         choices = [0, 1, 2, 4, 8, 9, 16, 512, 1027, 4096, 9004]
-        sizes = rng.choices(choices[:: rng.choice([1, 2])], k=rng.choice([1, 3, 20]))
+        choices = rng.choice([choices, [8, 12, 16, 516, 9004], [8, 512, 4096]])
+        sizes = rng.choices(choices, k=rng.choice([1, 3, 20]))
         sizes = sizes if round % 3 else sizes[:1] * len(sizes)
         sources = [rng.randbytes(9004), bytes(9004), rng.choice(PATTERNS).tobytes() * 9004]
         values = [rng.choice(sources)[:size] for size in sizes]
@@ -57,11 +66,26 @@ def test_every_way_agrees_with_the_definition(monkeypatch):
         assert checksums.of_values(values, sizes) == expected
         assert checksums.of_values([joined], sizes) == expected
         data = np.frombuffer(joined, np.uint8)
-        assert checksums.match(data, np.array(sizes), np.array(expected))
+        assert checksums.Check(np.array(expected), np.array(sizes)).passes(data)
         assert all(map(checksums.matches, split_bytes(data.data, sizes), expected))
         for value in filter(None, values):
             by_runs, _ = checksums.page_sums(np.frombuffer(value, np.uint8), np.array([len(value)]))
             assert checksums.page_sums_of_one(value).tolist() == by_runs.tolist()
+
+
+@pytest.mark.parametrize("size", [20_000, 70_000, 70_001, 3_000_000])
+def test_a_large_copy_is_checked_as_it_goes(size):
+    rng = np.random.default_rng(0)
+    sizes = [size + 8 * n for n in range(6_000_000 // size)]
+    source = rng.integers(0, 255, sum(sizes), np.uint8)
+    expected = np.array(checksums.of_values([source], sizes))
+    for place in (None, 0, memory.CHUNK - 1, memory.CHUNK, -1):
+        copy = source.copy()
+        if place is not None:
+            copy[place] ^= 1
+        check = checksums.Check(expected, np.array(sizes))
+        data = memory.joined(split_bytes(copy.data, sizes), len(copy), check.watching)
+        assert (np.array_equal(data, copy), check.passes(data)) == (True, place is None)
 
 
 def test_no_change_to_one_byte_can_be_missed():
@@ -71,12 +95,12 @@ def test_no_change_to_one_byte_can_be_missed():
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
-@pytest.mark.parametrize("before", [0, 1000])
-def test_lost_pages_and_tails_of_regular_data_are_found(pattern, before):
-    value = random.Random(0).randbytes(before) + pattern.tobytes() * ((1 << 17) // pattern.nbytes)
+@pytest.mark.parametrize(("before", "size"), [(0, 1 << 16), (1000, 60_000), (0, 1 << 17)])
+def test_lost_pages_and_tails_of_regular_data_are_found(pattern, before, size):
+    value = random.Random(0).randbytes(before) + pattern.tobytes() * (size // pattern.nbytes)
     [checksum] = checksums.of_values([value], [len(value)])
     assert is_accepted(value, checksum)
-    for pages in range(1, 30):
+    for pages in range(1, size // 4096):
         lost = 4096 * pages
         assert not is_accepted(value[:-lost] + bytes(lost), checksum)
         assert not is_accepted(value[:4096] + bytes(lost) + value[4096 + lost :], checksum)

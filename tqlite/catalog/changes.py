@@ -108,7 +108,7 @@ class Changes:
         """Write `new`, of which `old` holds the rows that exist already."""
         schema_ids = [schema.id for schema in new.schemas]
         blobs = map(bytearray, new.packed_rows)  # sqlite3 binds these faster than bytes.
-        starts = new.seal_starts()
+        starts = list(new.seal_starts())
         seals = new.extent_seals(starts), new.tag_seals(starts)
         rows = zip(new.numbers, new.keys, new.tag_texts, schema_ids, blobs, *seals, strict=True)
         values = list(itertools.chain.from_iterable(rows))
@@ -126,7 +126,7 @@ class Changes:
     def move(self, table: str, old: Batch, extents: Sequence[bytes]) -> None:
         """Point rows at the same values in another place. They keep their version, and their seals
         change only by as much as the move changes them, so that damage is still found."""
-        new, starts = old.with_extents(old.schemas, extents), old.seal_starts()
+        new, starts = old.with_extents(old.schemas, extents), list(old.seal_starts())
         differences = map(operator.sub, new.extent_seals(starts), old.extent_seals(starts))
         sql = f"UPDATE {table} SET extents = ?, seal = seal + ? WHERE row = ?"
         self.db.executemany(sql, zip(extents, differences, old.numbers, strict=True))

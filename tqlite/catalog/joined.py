@@ -128,7 +128,7 @@ def _matches_seals(
     batch: Batch, parts: Parts, tag_sums: Sequence[int], extent_sums: Sequence[int]
 ) -> bool:
     """Each seal covers its own key, so comparing their sums is as good as comparing each."""
-    starts = batch.seal_starts()
+    starts = list(batch.seal_starts()) if parts.tags and parts.extents else batch.seal_starts()
     if parts.tags and sum(batch.tag_seals(starts)) != sum(tag_sums):
         return False
     return not parts.extents or sum(batch.extent_seals(starts)) == sum(extent_sums)

@@ -3,34 +3,37 @@
 import mmap
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tqlite.disk import checksums, memory
 from tqlite.disk.memory import Located, MappedSegments
 from tqlite.errors import DamagedError
 from tqlite.values.extents import Data, Extents, Ints, uniform
+from tqlite.values.sums import NARROW
 
-_UNKNOWN = checksums.PRIME  # No folded sum is.
+_UNKNOWN = 1 << 40  # No checksum is as large.
+_SHORT = 16 << 10  # Longer rows are copied in threads, and are best checked there.
 
 
 class DirectRows:
-    """The sum of a whole value is stored. That of a window is learnt when it is first read the
-    long way, which checks it against what is stored."""
+    """The checksum of a whole value is stored. That of a window is learnt when it is first read
+    the long way, which checks it against what is stored."""
 
-    def __init__(
-        self, located: Located, sizes: Ints, sums: NDArray[np.uint32], *, learns: bool
-    ) -> None:
+    def __init__(self, located: Located, sizes: Ints, extents: Extents | None) -> None:
+        """With no `extents`, the rows are windows."""
         self._rows = located.of_equal_size(int(sizes[0])) if uniform(sizes) else located
-        self._sums, self._learns = sums, learns
+        self._extents = extents
+        self._narrow_sums = None  # An array of their own is read sooner.
+        if extents is None:  # Forked workers share this, so that each epoch's do not learn anew.
+            self._learnt = np.frombuffer(mmap.mmap(-1, 8 * len(sizes)), np.int64)
+            self._learnt.fill(_UNKNOWN)
+        elif sizes.max() <= _SHORT and checksums.are_narrow(stored := extents.checksums):
+            self._narrow_sums = stored.astype(NARROW)
 
     @classmethod
     def of(
         cls, mapped: MappedSegments, extents: Extents, starts: Ints | None, sizes: Ints
     ) -> "DirectRows | None":
-        """`starts` are those of windows. None if the long way is as good."""
-        stored = extents.checksums
-        if not sizes.any() or (starts is None and stored.min() >= 0):
-            return None
+        """`starts` are those of windows. None if the rows cannot be mapped."""
         offsets = extents.offsets if starts is None else extents.offsets + starts
         try:
             located = mapped.locate(extents.segments, offsets, sizes)
@@ -38,27 +41,27 @@ class DirectRows:
             if isinstance(error, DamagedError) or error.errno in memory.CANNOT_MAP:
                 return None
             raise
-        if starts is None:
-            sums = np.where(stored < 0, stored, _UNKNOWN).astype(np.uint32)
-        else:  # Forked workers share it, so that each epoch's do not learn it anew.
-            sums = np.frombuffer(mmap.mmap(-1, 4 * len(sizes)), np.uint32)
-            sums.fill(_UNKNOWN)
-        return cls(located, sizes, sums, learns=starts is not None)
+        return cls(located, sizes, extents if starts is None else None)
 
     def copy(self, positions: Ints, sizes: Ints | None) -> Data | None:
-        """None unless every row matches its sum. `sizes` may be None if all rows have one."""
-        expected = self._sums.take(positions)
-        if self._learns and expected.max() == _UNKNOWN:
+        """None unless every row matches its checksum. `sizes` may be None if all rows have one."""
+        if self._narrow_sums is not None:
+            data, sums = self._copy(positions, sizes, None), self._narrow_sums.take(positions)
+            return data if checksums.match_narrow_sums(data, sizes, sums) else None
+        if self._extents is not None:
+            expected = self._extents.checksums_at(positions)
+        elif (expected := self._learnt.take(positions))[0] == _UNKNOWN:
             return None
+        check = checksums.Check(expected, sizes)
+        data = self._copy(positions, sizes, check.watching)
+        return data if check.passes(data) else None
+
+    def _copy(self, positions: Ints, sizes: Ints | None, watcher: memory.Watcher) -> Data:
         if isinstance(self._rows, Located):
             assert sizes is not None
-            data = self._rows.copy_some(positions, sizes)
-            sums = checksums.folded_sums(data, sizes)
-        else:
-            data = self._rows.copy(positions)
-            sums = checksums.folded_sums_of_alike(data, len(positions))
-        return data if sums.astype(np.uint32).tobytes() == expected.tobytes() else None
+            return self._rows.copy_some(positions, sizes, watcher)
+        return self._rows.copy(positions, watcher)
 
     def learn(self, positions: Ints, sizes: Ints, data: Data) -> None:
-        if self._learns:
-            self._sums[positions] = checksums.folded_sums(data, sizes)
+        if self._extents is None:
+            self._learnt[positions] = checksums.of_values([data], sizes.tolist())

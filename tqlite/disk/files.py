@@ -7,7 +7,7 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tqlite.errors import AlreadyExistsError, DiskError
 from tqlite.values.extents import Bytes
@@ -32,12 +32,13 @@ class Descriptor:
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         # `closerange` ignores errors. What mattered was synced, and the sync reported any.
+        self.__del__: Callable[[], object]
         self.__del__ = functools.partial(os.closerange, fd := os.open(path, flags, 0o666), fd + 1)
         self.fd = fd
 
     def close(self) -> None:
         """For a file that no other thread can be using."""
-        close, self.__del__, self.fd = self.__del__, functools.partial(int), -1
+        close, self.__del__, self.fd = self.__del__, tuple, -1  # `tuple()` does nothing.
         close()
 
 

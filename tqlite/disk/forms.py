@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqlite.disk import checksums, compression, memory
-from tqlite.disk.checksums import PAGE, PAGED_ABOVE
+from tqlite.disk.checksums import LARGE, PAGE
 from tqlite.errors import DamagedError
 from tqlite.values.extents import Bytes, Data, Extents, Ints, slices, split_bytes
 
@@ -23,7 +23,9 @@ _MISMATCH = "its checksum does not match"
 
 
 class Copier(Protocol):
-    def copy(self, segments: Ints, offsets: Ints, sizes: Ints) -> Data: ...
+    def copy(
+        self, segments: Ints, offsets: Ints, sizes: Ints, watcher: memory.Watcher = None
+    ) -> Data: ...
 
 
 def paged(values: Sequence[Bytes], raw_sizes: Sequence[int] | None = None) -> Stored:
@@ -32,7 +34,7 @@ def paged(values: Sequence[Bytes], raw_sizes: Sequence[int] | None = None) -> St
     for value, raw_size in zip(values, raw_sizes or map(len, values), strict=True):
         buffers.append(value)
         sizes.append(len(value))
-        if len(value) == raw_size > PAGED_ABOVE:
+        if len(value) == raw_size > LARGE:
             buffers.append(checksums.page_sums_of_one(value).view(np.uint8))
             sizes[-1] += len(buffers[-1])
     return buffers, sizes
@@ -57,10 +59,12 @@ def whole_values(source: Copier, extents: Extents, itemsize: int) -> Data:
             return data
     raw_sizes = extents.raw_sizes(itemsize)
     sizes = np.minimum(extents.sizes, raw_sizes)
-    data = source.copy(extents.segments, extents.offsets, sizes)
-    if sizes.tobytes() != raw_sizes.tobytes():
+    check = checksums.Check(extents.checksums, raw_sizes)
+    plain = sizes.tobytes() == raw_sizes.tobytes()
+    data = source.copy(extents.segments, extents.offsets, sizes, check.watching if plain else None)
+    if not plain:
         data = compression.inflate(split_bytes(data.data, sizes.tolist()), raw_sizes.tolist())
-    if not checksums.match(data, raw_sizes, extents.checksums):
+    if not check.passes(data):
         raise DamagedError(_MISMATCH)
     return data
 

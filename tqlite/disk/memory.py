@@ -29,6 +29,12 @@ _NOWHERE = np.zeros(0, np.int64)
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
 
+# A large copy goes chunk by chunk. A watcher is given its target, and may return a function, which
+# is called with the number of each chunk that is done.
+CHUNK = 512 << 10
+AfterChunk = Callable[[int], None]
+Watcher = Callable[[Data], AfterChunk | None] | None
+
 CANNOT_MAP = (errno.ENOMEM, errno.ENODEV)  # Reading by `pread` still works.
 
 FILE_BITS = 40  # No segment is this large, so a file's index and an offset fit one number.
@@ -81,9 +87,9 @@ class MappedSegments:
             file = self._files[segment] = self._open_segment(segment)
         return file
 
-    def copy(self, segments: Ints, offsets: Ints, sizes: Ints) -> Data:
+    def copy(self, segments: Ints, offsets: Ints, sizes: Ints, watcher: Watcher = None) -> Data:
         """Those ranges, back to back in a new array."""
-        return self.locate(segments, offsets, sizes).copy_all(sizes)
+        return self.locate(segments, offsets, sizes).copy_all(sizes, watcher)
 
     def view(self, segment: int, offset: int, size: int) -> memoryview:
         if not size:
@@ -131,20 +137,21 @@ class Located:
     def _views(self) -> list[memoryview]:
         return [mapping.data for mapping in self._mappings] or [memoryview(b"")]
 
-    def _copy(self, starts: Ints, sizes: Ints) -> Data:
+    def _copy(self, starts: Ints, sizes: Ints, watcher: Watcher) -> Data:
         offsets, views = starts & OFFSET_MASK, self._views
         ends = (offsets + sizes).tolist()
         spans = zip((starts >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
-        return joined([views[file][start:end] for file, start, end in spans], int(sizes.sum()))
+        parts = [views[file][start:end] for file, start, end in spans]
+        return joined(parts, int(sizes.sum()), watcher)
 
-    def copy_all(self, sizes: Ints) -> Data:
+    def copy_all(self, sizes: Ints, watcher: Watcher = None) -> Data:
         """Those that follow each other are copied as one."""
         if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
             return self.of_equal_size(int(sizes[0])).copy()
-        return self._copy(*runs(self._places, sizes))
+        return self._copy(*runs(self._places, sizes), watcher)
 
-    def copy_some(self, positions: Ints, sizes: Ints) -> Data:
-        return self._copy(self._places.take(positions), sizes)
+    def copy_some(self, positions: Ints, sizes: Ints, watcher: Watcher) -> Data:
+        return self._copy(self._places.take(positions), sizes, watcher)
 
     def of_equal_size(self, size: int) -> "Windows":
         bases = [_address(mapping) - _ORIGIN for mapping in self._mappings]
@@ -175,12 +182,12 @@ class Windows:
         self._located = located  # It keeps the addresses mapped.
         self._addresses, self._size = addresses, size
 
-    def copy(self, positions: Ints | None = None) -> Data:
+    def copy(self, positions: Ints | None = None, watcher: Watcher = None) -> Data:
         if positions is None:
             return _all_memory(self._size)[self._addresses].view(np.uint8)
         if _suits_windows(self._size, len(positions)):
             return _all_memory(self._size)[self._addresses.take(positions)].view(np.uint8)
-        return self._located.copy_some(positions, np.full(len(positions), self._size))
+        return self._located.copy_some(positions, np.full(len(positions), self._size), watcher)
 
 
 def _suits_windows(size: int, count: int) -> bool:
@@ -203,7 +210,7 @@ def runs(starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
     return merged_starts, ends[apart[1:]] - merged_starts
 
 
-def joined(parts: list[memoryview], total: int) -> Data:
+def joined(parts: list[memoryview], total: int, watcher: Watcher = None) -> Data:
     """Copy the parts, of `total` bytes together, into one new array."""
     if total < arena.SMALLEST:
         return np.frombuffer(bytearray().join(parts), np.uint8)
@@ -214,16 +221,31 @@ def joined(parts: list[memoryview], total: int) -> Data:
             # A join overlaps its rows' cache misses, which pays for copying the result again.
             block.write(bytearray().join(parts[at : at + step]) if step > 1 else parts[at])
         return out
-    moves, end = [], 0
-    for part in parts:
-        for at in range(0, len(part), _LARGE // 2):
-            piece = part[at : at + _LARGE // 2]
-            moves.append((out[end : end + len(piece)], piece))
-            end += len(piece)
-    threads.share(_move, moves)
+    after_chunk = watcher(out) if watcher else None
+
+    def copy_chunks(chunks: Sequence[tuple[int, list[memoryview]]]) -> None:
+        for number, pieces in chunks:
+            end = number * CHUNK
+            for piece in pieces:
+                start, end = end, end + len(piece)
+                np.copyto(out[start:end], np.frombuffer(piece, np.uint8))
+            if after_chunk:
+                after_chunk(number)
+
+    threads.share(copy_chunks, list(enumerate(_in_chunks(parts))))
     return out
 
 
-def _move(moves: Sequence[tuple[Data, memoryview]]) -> None:
-    for target, source in moves:
-        np.copyto(target, np.frombuffer(source, np.uint8))
+def _in_chunks(parts: list[memoryview]) -> list[list[memoryview]]:
+    chunks: list[list[memoryview]] = []
+    room = 0
+    for part in parts:
+        while len(part) > room:
+            if room:
+                chunks[-1].append(part[:room])
+            chunks.append([])
+            part, room = part[room:], CHUNK
+        if len(part):
+            chunks[-1].append(part)
+            room -= len(part)
+    return chunks

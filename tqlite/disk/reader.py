@@ -126,8 +126,10 @@ class Reader:
         """The values as they are stored, unchecked."""
         return self.copy(extents.segments, extents.offsets, extents.sizes)
 
-    def copy(self, segments: Ints, offsets: Ints, sizes: Ints) -> Data:
-        """As `MappedSegments.copy`, by `pread`."""
+    def copy(
+        self, segments: Ints, offsets: Ints, sizes: Ints, watcher: memory.Watcher = None
+    ) -> Data:
+        """As `MappedSegments.copy`, by `pread`, and not in chunks."""
         filled = sizes != 0
         segments, offsets, sizes = segments[filled], offsets[filled], sizes[filled]
         distinct, indexes = np.unique(segments, return_inverse=True)

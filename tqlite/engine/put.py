@@ -222,7 +222,7 @@ def _as_stored(block: Block, setting: bool | list[str]) -> Block:
     is_tensor = not block.field.is_object
     if setting and (setting is True or block.field.path[0] in setting):
         data, sizes = forms.compressed(block.values(), with_page_sums=is_tensor)
-    elif is_tensor and max(block.sizes) > checksums.PAGED_ABOVE:
+    elif is_tensor and max(block.sizes) > checksums.LARGE:
         data, sizes = forms.paged(block.values())
     else:
         return block

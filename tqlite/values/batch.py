@@ -184,16 +184,16 @@ class Batch:
     def _has_one_schema(self) -> bool:
         return bool(self.schemas) and self.schemas.count(self.schemas[0]) == self.size
 
-    def seal_starts(self) -> list[int]:
+    def seal_starts(self) -> Iterator[int]:
         return seals.starts(self.partition.name, map(str.encode, self.keys))
 
-    def tag_seals(self, starts: list[int]) -> Iterator[int]:
+    def tag_seals(self, starts: Iterable[int]) -> Iterator[int]:
         texts = self._tag_texts
         if isinstance(texts, str):
             return seals.of(starts, texts.encode().split(TAG_SEPARATOR.encode()))
         return seals.of(starts, map(str.encode, texts))
 
-    def extent_seals(self, starts: list[int]) -> Iterator[int]:
+    def extent_seals(self, starts: Iterable[int]) -> Iterator[int]:
         extents = self._extents  # If they are joined they stay so, which takes less memory.
         rows = self._split_extents(extents) if isinstance(extents, bytes) else extents
         return seals.of(starts, rows)

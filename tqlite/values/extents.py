@@ -1,7 +1,7 @@
 """Extents: where each value lies in a segment. No other module knows how they are packed.
 
 An extent is a row of int64. Its first word holds the segment above the raw value's checksum, and
-in its sign, which kind of checksum that is. The offset, the stored size and the shape follow.
+above that, which kind of checksum that is. The offset, the stored size and the shape follow.
 """
 
 import itertools
@@ -22,9 +22,11 @@ Words = list[Iterable[int]]  # For each number that `Packing.pack` takes, its va
 
 _HEAD, _OFFSET, _SIZE, _SHAPE = 0, 1, 2, 3
 _CHECKSUM_BITS = 32
-SUMMED = -1 << 63  # The bit that a checksum has if it is a sum, and lacks if it is a CRC-32.
-_CHECKSUM_MASK = SUMMED | (1 << _CHECKSUM_BITS) - 1
-_SEGMENT_MASK = (1 << 31) - 1
+# The top two bits of a checksum say which kind it is. A CRC-32 has neither.
+WIDE_SUM, NARROW_SUM = -2 << 62, -1 << 62
+CHECKSUM_KINDS = WIDE_SUM | NARROW_SUM
+_CHECKSUM_MASK = CHECKSUM_KINDS | (1 << _CHECKSUM_BITS) - 1
+_SEGMENT_MASK = (1 << 30) - 1
 MISFIT = "the catalog is damaged: a row does not fit its schema"
 
 
@@ -60,6 +62,9 @@ class Extents:
     @property
     def checksums(self) -> Ints:
         return self._words[:, _HEAD] & _CHECKSUM_MASK
+
+    def checksums_at(self, positions: Ints) -> Ints:
+        return self._words[:, _HEAD][positions] & _CHECKSUM_MASK
 
     @property
     def offsets(self) -> Ints:

@@ -11,12 +11,12 @@ from zlib import crc32
 SCHEMA_BITS = (1 << 31) - 1
 
 
-def starts(partition: str, keys: Iterable[bytes]) -> list[int]:
+def starts(partition: str, keys: Iterable[bytes]) -> Iterator[int]:
     """What both seals of each sample start from."""
-    return list(map(crc32, keys, repeat(crc32(partition.encode()))))
+    return map(crc32, keys, repeat(crc32(partition.encode())))
 
 
-def of(starts: list[int], sealed: Iterable[bytes]) -> Iterator[int]:
+def of(starts: Iterable[int], sealed: Iterable[bytes]) -> Iterator[int]:
     return map(crc32, sealed, starts)
 
 
