@@ -16,6 +16,7 @@ SUITES = (
     "shapes",
     "unsynced",
     "loading",
+    "checks",
     "buffers",
     "storage",
     "commands",
