@@ -200,12 +200,14 @@ def page_sums(data: Data, sizes: Ints, first_pages: Ints | int = 0) -> tuple[Sum
 
 def page_sums_of_one(value: Bytes) -> Sums:
     """As `page_sums`, sooner."""
-    whole = len(value) // PAGE * PAGE
+    whole = len(value) // PAGE * PAGE if len(value) % WIDE.itemsize else len(value)
     words = np.frombuffer(value, WIDE, whole // WIDE.itemsize)
-    totals = np.add.reduce(words.reshape(-1, PAGE // WIDE.itemsize), 1)
+    totals = _SALT * np.arange(1, -(-len(value) // PAGE) + 1, dtype=WIDE)
+    starts = sums.multiples(PAGE // WIDE.itemsize, len(words))
+    totals[: len(starts)] += np.add.reduceat(words, starts)
     if whole < len(value):
-        totals = np.append(totals, np.uint64(sums.of_one(memoryview(value)[whole:], WIDE)))
-    return totals + np.arange(1, len(totals) + 1, dtype=WIDE) * _SALT
+        totals[-1:] += np.uint64(sums.of_one(memoryview(value)[whole:], WIDE))
+    return totals
 
 
 def _sums(data: Data, sizes: Ints, kind: Kind) -> Sums:
