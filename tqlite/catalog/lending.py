@@ -1,7 +1,7 @@
 """A process's connection to a store's catalog, lent to one thread at a time.
 
-A reader borrows it without taking a lock, so it may be interrupted anywhere. If it does not bring
-it back soon, the next thread makes another.
+A reader borrows it without taking a lock, so it may be interrupted anywhere. If it has lost the
+connection, or is held up in a signal handler, the next thread makes another.
 """
 
 import sqlite3
@@ -20,7 +20,7 @@ T = TypeVar("T")
 # What a read-only connection is told while a writer rebuilds the log's index.
 _PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
 _PATIENCE = 10.0
-_LONGEST_LOAN = 0.005
+_GLANCE, _LONGEST_LOAN = 0.002, 1.0  # Seconds.
 
 
 class Catalog:
@@ -30,6 +30,7 @@ class Catalog:
         self._repair = repair
         self._lock = threading.Lock()  # Taken only within a call.
         self._shelf: SimpleQueue[Connection] | None = None
+        self._borrower = 0  # The thread that did so last.
 
     @property
     def busy(self) -> bool:
@@ -43,9 +44,24 @@ class Catalog:
         if shelf is None or file.mode == COPY or self._lock.locked():
             return None
         try:
-            return forks.using_sqlite(_borrow_and_read, shelf, file, query, args)
+            return forks.using_sqlite(self._borrow_and_read, shelf, file, query, args)
         except (Empty, sqlite3.Error):
             return None
+
+    def _borrow_and_read(
+        self,
+        shelf: "SimpleQueue[Connection]",
+        file: CatalogFile,
+        query: Callable[..., T],
+        args: tuple[Any, ...],
+    ) -> tuple[T] | None:
+        connection, self._borrower = shelf.get_nowait(), threading.get_ident()
+        try:
+            usable = connection.file == file and not connection.closed
+            return _checked_read(connection, query, args) if usable else None
+        finally:
+            if connection.closed or not connection.db.in_transaction:
+                shelf.put(connection)
 
     def read(self, file: CatalogFile, query: Callable[..., T], *args: Any) -> T:
         """Run `query(db, *args)` on one consistent state. It may be run more than once."""
@@ -89,10 +105,15 @@ class Catalog:
                 shelf.put(connection)
 
     def _from_shelf(self) -> Connection | None:
-        try:
-            return None if self._shelf is None else self._shelf.get(timeout=_LONGEST_LOAN)
-        except Empty:
-            return None
+        deadline = time.monotonic() + _LONGEST_LOAN
+        while self._shelf is not None:
+            being_used = forks.is_another_in_sqlite(self._borrower)
+            try:
+                return self._shelf.get(timeout=_GLANCE)
+            except Empty:
+                if not being_used or time.monotonic() > deadline:
+                    break
+        return None
 
     def disconnected(self, work: Callable[[], T]) -> T:
         """Do the work with the connection closed. The next use opens it again."""
@@ -109,21 +130,6 @@ class Catalog:
         self._shelf = None
         if connection:
             connection.close()
-
-
-def _borrow_and_read(
-    shelf: "SimpleQueue[Connection]",
-    file: CatalogFile,
-    query: Callable[..., T],
-    args: tuple[Any, ...],
-) -> tuple[T] | None:
-    connection = shelf.get_nowait()
-    try:
-        usable = connection.file == file and not connection.closed
-        return _checked_read(connection, query, args) if usable else None
-    finally:
-        if connection.closed or not connection.db.in_transaction:
-            shelf.put(connection)
 
 
 def _checked_read(

@@ -65,6 +65,10 @@ def using_sqlite(work: Callable[..., T], *args: Any) -> T:
         _in_sqlite.discard(thread)
 
 
+def is_another_in_sqlite(thread: int) -> bool:
+    return thread in _in_sqlite and thread != threading.get_ident()
+
+
 def _enter_sqlite(thread: int) -> None:
     _in_sqlite.add(thread)
     while _forks and not _forks_of(thread):
