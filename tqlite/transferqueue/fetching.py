@@ -14,7 +14,7 @@ from tqlite import asynchronous
 from tqlite.disk.calls import Call
 from tqlite.engine import waiting
 from tqlite.engine.engine import Handle
-from tqlite.errors import ClosedError, InvalidInputError, WaitTimeoutError, brief, listed
+from tqlite.errors import ClosedError, InvalidInputError, brief, listed
 from tqlite.transferqueue import dispatch, indexes, settings
 from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.values import names
@@ -32,7 +32,10 @@ class Fetch:
         task_name: str | None,
         config: Mapping[str, Any] | None,
         timeout: float | None,
+        *,
+        patient: bool = False,
     ) -> None:
+        """A `patient` one waits for locks for good, so that no batch ever seems not to be ready."""
         partition = names.check_name(partition_id, "partition")
         self._handle, self._fields = handle, field_names(data_fields)
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
@@ -46,7 +49,8 @@ class Fetch:
             handle, partition, task, paths, int(batch_size), sampler, dict(config or {})
         )
         self._timeout = _default_timeout() if timeout is None else timeout
-        self._deadline = time.monotonic() + self._timeout
+        patient = patient or (self._polling and timeout is None)
+        self._deadline = time.monotonic() + (math.inf if patient else self._timeout)
         self._awaited = (
             f"{batch_size} samples with fields {listed(self._fields)} for task {task!r} in "
             f"partition {partition!r}; to wait longer, pass timeout= (math.inf waits for good)"
@@ -57,13 +61,7 @@ class Fetch:
 
     def _attempt(self) -> BatchMeta | None:
         """None to go on waiting."""
-        try:
-            batch = self._request.attempt()
-        except WaitTimeoutError:
-            if not self._polling:
-                raise
-            batch = None
-        if batch:
+        if batch := self._request.attempt():
             return indexes.meta_of(self._handle, batch, self._fields, ready=True)
         return BatchMeta() if self._polling else None
 

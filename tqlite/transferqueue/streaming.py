@@ -14,6 +14,7 @@ from tqlite.errors import InvalidInputError, WaitTimeoutError
 from tqlite.tensors import private
 from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.transferqueue.client import TransferQueueClient, get_client
+from tqlite.transferqueue.fetching import Fetch
 from tqlite.values.names import check_count
 
 Fetched = tuple[TensorDict, BatchMeta]
@@ -32,9 +33,8 @@ def default_fetch_batch_fn(
     config = {**sampling_config, "batch_index": batch_index, "partition_id": partition_id}
     meta = BatchMeta()
     with contextlib.suppress(WaitTimeoutError):
-        meta = tq_client.get_meta(
-            data_fields, batch_size, partition_id, "fetch", task_name, config, timeout=0
-        )
+        asked = data_fields, batch_size, partition_id, task_name, config
+        meta = Fetch(tq_client._handle, *asked, timeout=0, patient=True).wait()
     return tq_client.get_data(meta) if meta else None, meta
 
 
