@@ -55,6 +55,20 @@ def test_processes_and_threads_lose_no_update(small_segments, store, path, sync)
     assert len(store.kv_list("tags")["tags"]["tally"]) == 16 * 60
 
 
+@pytest.mark.parametrize("disk", ["local", "shared"])
+def test_threads_open_write_and_close_at_once(path, monkeypatch, disk):
+    monkeypatch.setenv("TQLITE_DISK", disk)
+
+    def write(key):
+        with tqlite.open(path) as store:
+            return store.kv_put(key, "p", {"x": key}).keys[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        keys = list(pool.map(write, map(str, range(120))))
+    with tqlite.open(path, readonly=True) as store:
+        assert (column(store, keys, "p", "x"), store.info()["writer"]["active"]) == (keys, False)
+
+
 def test_a_read_only_process_follows_writers_that_come_and_go(path):
     tqlite.open(path).close()
 

@@ -126,6 +126,28 @@ def test_a_handler_may_use_the_store_and_exit(tmp_path, action):
             assert ("q" in store.kv_list(), store.verify()) == (action == "kv_put", [])
 
 
+def test_a_handler_may_save_to_where_the_program_is_saving(store, tmp_path):
+    def main():
+        def on_notice(*_):
+            store.kv_put("k", "p", {"x": 2})
+            store.save_checkpoint(tmp_path / "saved", {"by": "handler"})
+
+        def notify_once(point):
+            if point == "checkpoint:written":
+                crashpoints.hook = None
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                time.sleep(0.2)
+
+        store.kv_put("k", "p", {"x": 1})
+        signal.signal(signal.SIGUSR1, on_notice)
+        crashpoints.hook = notify_once
+        store.save_checkpoint(tmp_path / "saved", {"by": "program"})
+
+    Child(main).result(30)
+    assert store.load_checkpoint(tmp_path / "saved") == {"by": "handler"}
+    assert column(store, "k", "p", "x") == [2]
+
+
 def test_a_handler_may_log_through_the_store_while_the_program_logs(store):
     """The main thread holds the log's lock, and the handler's call has something to say."""
     store.kv_put("a", "p", {"x": 1})

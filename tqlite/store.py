@@ -74,12 +74,13 @@ def open(
 ) -> "Store":
     """Open the store in a directory. It is created if need be, unless `readonly` or not `create`.
 
-    `sync=False` gives up power-cut safety until `flush()` or `close()`. `verify=True` checks
-    checksums on every read. `sign_pickles=True` lets any object be put, in fields and tags, as a
-    pickle that only this user's programs open. `allow_pickle=True` lets any object be put in a
-    field, and opens anybody's pickles: use it only with stores that you trust. The store remembers
-    `compression` ("zstd", or a mapping by field) and `keep_cleared`: None keeps the setting, and
-    False turns it off for new writes.
+    `sync=False` gives up power-cut safety until `flush()` or `close()`. Every read is checked;
+    `verify=True` also reads without mappings, so that a failing disk is an error and never a bus
+    error. `sign_pickles=True` lets any object be put, in fields and tags, as a pickle that only
+    this user's programs open. `allow_pickle=True` lets any object be put in a field, and opens
+    anybody's pickles: use it only with stores that you trust. The store remembers `compression`
+    ("zstd", or a mapping by field) and `keep_cleared`: None keeps the setting, and False turns it
+    off for new writes.
     """
     options = Options(readonly, sync, allow_pickle, verify, sign_pickles)
     return opened(path, options, compression, keep_cleared, create=create)
@@ -515,7 +516,7 @@ class Store:
         return info.info(self._handle)
 
     def verify(self, *, progress: Progress | None = None) -> list[verification.Problem]:
-        """Check the catalog and every value's checksum. The list is empty when all is sound."""
+        """Check the catalog, and every key, tag and value. The list is empty when all is sound."""
         return list(verification.verify(self._handle, progress))
 
     def compact(

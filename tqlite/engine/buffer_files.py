@@ -141,6 +141,12 @@ def sync(directory: str, buffer: Record) -> None:
         files.sync_path(buffer.file(directory, index))
 
 
+def sync_all(engine: "Engine") -> None:
+    for buffer in engine.read(records).values():
+        with contextlib.suppress(FileNotFoundError):  # It is being deleted.
+            sync(engine.path, buffer)
+
+
 def copy(source: str, buffer: Record, target: str) -> Record:
     """Copy a buffer's files from one store to another, under a new id."""
     with new_folder(target, buffer) as made:

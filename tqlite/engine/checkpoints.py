@@ -35,10 +35,15 @@ METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
 
 
 def save(handle: Handle, target: Any, metadata: Any) -> None:
-    _save(handle, directory.real_path(target), _as_json(metadata))
+    _save_in_turn(handle, directory.real_path(target), _as_json(metadata))
 
 
 @calls.shielded
+def _save_in_turn(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
+    with handle.engine.saving:
+        _save(handle, target, metadata)
+
+
 def _save(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
         raise InvalidInputError(

@@ -7,14 +7,14 @@ import contextlib
 import functools
 import json
 import logging
-import time
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from tqlite import crashpoints
-from tqlite.catalog import anchor, migration, reads, tables
+from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import READ, Database
 from tqlite.catalog.lending import Catalog
@@ -23,14 +23,13 @@ from tqlite.disk.appender import Appender, segment_limit
 from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.mutex import Mutex
 from tqlite.disk.reader import Reader
-from tqlite.engine import buffer_files, directory, process, recovery
+from tqlite.engine import buffer_files, directory, process, recovery, upgrade
 from tqlite.engine.hosts import Host
 from tqlite.engine.put import Committed, Committer, Put
 from tqlite.engine.upkeep import Upkeep
 from tqlite.errors import (
     ClosedError,
     DiskError,
-    FormatError,
     InvalidInputError,
     InvalidTypeError,
     ReadOnlyError,
@@ -46,7 +45,6 @@ from tqlite.values.objects import Pickling
 T = TypeVar("T")
 log = logging.getLogger("tqlite")
 
-_TIME_TO_CONNECT = 0.5
 _PATIENCE_AT_CLOSE = 1.0  # Seconds, for work that the next writer can do as well.
 
 Compression = Literal["zstd", False] | Mapping[str, Literal["zstd", False] | None] | None
@@ -239,6 +237,7 @@ class Engine:
         self.appender = self.new_appender()
         self.committer = Committer(self)
         self.upkeep = Upkeep(self)
+        self.saving = threading.Lock()  # A handler may save to where the program is saving.
 
     def new_appender(self) -> Appender:
         def new_number() -> int:
@@ -330,39 +329,24 @@ class Engine:
         alone = self.catalog.disconnected(self.host.attach)  # It may replace the catalog's files.
         try:
             self.state = self._making_room(lambda: self.read(reads.state))
-            if self.read(reads.format_of) < tables.FORMAT:
-                self._migrate(alone)
+            if upgrade.is_due(self):
+                self._upgrade(alone)
             if alone:
                 self._recover()
         except BaseException:
             self.host.detach()
             raise
 
-    def _migrate(self, alone: bool) -> None:
-        if user := ("a process that writes" if not alone else self._older_reader()):
+    def _upgrade(self, alone: bool) -> None:
+        if refusal := upgrade.refusal(self, alone=alone):
             if alone:
                 self._sign_off(flushed=True)
-            raise FormatError(
-                f"the store at {self.path!r} must move to format {tables.FORMAT} to be written to, "
-                f"and an older tqlite has it open, in {user}; close it there, or open it here "
-                "with readonly=True"
-            )
+            raise refusal
         try:
-            self._commit(lambda changes: migration.upgrade(changes.db), True, settle=False)
+            self._commit(functools.partial(upgrade.change, self.path), True, settle=False)
         finally:
             self.catalog.disconnected(lambda: None)  # The next connection finds out its format.
         self.upkeep.grew = True  # The old tables' pages are free.
-
-    def _older_reader(self) -> str | None:
-        """A new one looks the same for a moment as it connects."""
-        assert self.host.writing
-        probe = functools.partial(anchor.older_connection, self.host.writing.path)
-        deadline = time.monotonic() + _TIME_TO_CONNECT
-        while held := self.catalog.disconnected(probe) or self.locks.older_pin():
-            if time.monotonic() > deadline:
-                return f"process {held.pid}"
-            time.sleep(0.02)
-        return None
 
     def _recover(self) -> None:
         unsynced = self.state.unsynced_since is not None
@@ -465,19 +449,23 @@ class Engine:
                     flushed = True
         finally:
             if self.host.writing:
-                _unless_held_up(lambda: self.locks.commit.run(lambda: self._sign_off(flushed)))
-                self.catalog.disconnected(self.host.detach)
+                self._leave(flushed)
+
+    def _leave(self, flushed: bool) -> None:
+        sign_off = functools.partial(self._sign_off, flushed)
+        if not _unless_held_up(lambda: self.locks.commit.run(sign_off)) and not self.writers:
+            self.catalog.disconnected(self.host.detach)
 
     def _sign_off(self, flushed: bool) -> None:
         with contextlib.suppress(OSError):  # The log keeps what a full disk cannot take.
             self._empty_log()
-        if flushed and self.host.writing:
-            self.publish()  # What another thread has committed since.
-            if self.host.shared:  # Other hosts may read the buffers from now on.
-                for buffer in self.read(buffer_files.records).values():
-                    with contextlib.suppress(FileNotFoundError):  # It is being deleted.
-                        buffer_files.sync(self.path, buffer)
-            self.catalog.disconnected(self.host.close_generation)
+        try:
+            if flushed and self.host.shared and self.host.writing:
+                self.publish()  # What another thread has committed since.
+                buffer_files.sync_all(self)  # Other hosts may read them from now on.
+                self.catalog.disconnected(self.host.close_generation)
+        finally:
+            self.catalog.disconnected(self.host.detach)
 
     def close(self) -> None:
         """After `stop_writing`, if it has written."""
@@ -490,6 +478,9 @@ class Engine:
             self.locks.leave(self)
 
 
-def _unless_held_up(work: Callable[[], None]) -> None:
-    with contextlib.suppress(WaitTimeoutError):
+def _unless_held_up(work: Callable[[], None]) -> bool:
+    try:
         calls.Call(_PATIENCE_AT_CLOSE).run(work)
+    except WaitTimeoutError:
+        return False
+    return True

@@ -273,7 +273,7 @@ class Host:
     def close_generation(self) -> None:
         """Detach, with all published, and if no writer is left, say so. Needs the commit lock."""
         self.detach()
-        if self.shared and not self._locks.writer_alive():
+        if not self._locks.writer_alive():
             files.allocate(self._file("closed", self._generation), 0)
 
 
