@@ -32,6 +32,7 @@ class _Commands(NamedTuple):
 
 
 _OF_PROCESS = _Commands(fcntl.F_GETLK, fcntl.F_SETLK, fcntl.F_SETLKW)
+_OF_FILE = _Commands(36, 37, 38)  # Linux's F_OFD_ ones, which conda's Python has no names for.
 
 
 def _request(kind: int, start: int, length: int) -> bytes:
@@ -42,15 +43,15 @@ def _request(kind: int, start: int, length: int) -> bytes:
 
 @functools.cache
 def _commands() -> _Commands:
-    if sys.platform == "linux":
-        with open(os.devnull) as file:
-            try:
-                fcntl.fcntl(file, fcntl.F_OFD_GETLK, _request(SHARED, 0, 1))
-            except OSError as error:
-                if error.errno == errno.EINVAL:  # Some sandboxes' kernels lack them.
-                    return _OF_PROCESS
-        return _Commands(fcntl.F_OFD_GETLK, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
-    return _OF_PROCESS
+    if not _LINUX:
+        return _OF_PROCESS
+    with open(os.devnull, "rb") as file:
+        try:
+            fcntl.fcntl(file, _OF_FILE.ask, _request(SHARED, 0, 1))
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # Some sandboxes' kernels lack them.
+                return _OF_PROCESS
+    return _OF_FILE
 
 
 def belong_to_files() -> bool:
