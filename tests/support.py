@@ -6,6 +6,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -281,6 +282,10 @@ def on_two_ranks(folder, body, *, launcher=True):
     else:
         on_loopback([sys.executable, "job.py"], **options)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def figure(label, output):
+    return float(re.findall(rf"{label} ([\d.]+)", output)[-1])
 
 
 def numbered(store, count):
