@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import Child, memory, rows, same
+from support import Child, memory, python, rows, same
 from torch.utils.data import DataLoader
 
 import tqlite
@@ -190,6 +190,19 @@ def test_skipping_logs_the_counts(filled, caplog):
     assert numbers(filled.dataset("p", keys=["5", "6", "7", "nope"], missing="skip")) == [5, 7]
     assert "1 keys" in caplog.text
     assert "1 samples" in caplog.text
+
+
+def test_the_first_worker_that_a_program_spawns_follows_its_epochs(filled):
+    program = """
+        import sys, torch, tqlite
+        dataset = tqlite.open(sys.argv[1]).dataset("p", fields="n", batch_size=101, shuffle=True)
+        options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+        loader = torch.utils.data.DataLoader(dataset, None, **options)
+        for epoch in (0, 5):
+            dataset.set_epoch(epoch)
+            print(next(iter(loader))["n"].equal(next(iter(dataset))["n"]))
+    """
+    assert python(program, filled.path) == "True\nTrue\n"
 
 
 @pytest.mark.parametrize(

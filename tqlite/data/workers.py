@@ -6,9 +6,10 @@ or by pickling the dataset, its iterator is tapped, and gets a `Link` to each da
 """
 
 import ctypes
-import multiprocessing
 import pickle
 import weakref
+from multiprocessing import sharedctypes
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -31,6 +32,10 @@ class _Line(ctypes.Structure):
         ("restored_epoch", ctypes.c_int64),
         ("steps_left", ctypes.c_bool),
     )
+
+
+# Making the first one would register it, but within a pickling, and so too late for that worker.
+ForkingPickler.register(_Line, sharedctypes.reduce_ctype)  # type: ignore[attr-defined]
 
 
 class WorkersEnd:
@@ -60,7 +65,7 @@ class Link:
     """Does to a dataset, in the loader's process, what reading it there would have done."""
 
     def __init__(self, reading: Reading) -> None:
-        self.line = multiprocessing.RawValue(_Line)
+        self.line = sharedctypes.RawValue(_Line)
         self._caller = callers.find(reading)
         reading.workers_end = WorkersEnd(self.line, self._caller)
         self.begin(reading)
