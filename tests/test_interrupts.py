@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import random
@@ -26,7 +27,7 @@ def interrupted(work, after):
         signal.setitimer(signal.ITIMER_REAL, after)
         while signal.getitimer(signal.ITIMER_REAL)[0]:
             work()
-        time.sleep(0.1)  # A finalizer has swallowed it.
+        time.sleep(0.02)  # A finalizer has swallowed it.
     except KeyboardInterrupt as error:
         return error
 
@@ -84,6 +85,18 @@ def test_reads_are_fresh_and_writes_go_through_while_tracebacks_are_kept(store):
         child.result()
 
     in_child(main)
+
+
+def test_ctrl_c_stays_an_interrupt_inside_torchs_constructors(store):
+    store.kv_put("k", "p", {"x": torch.ones(3)})
+
+    def main():
+        rng = random.Random(0)
+        get = functools.partial(store.kv_batch_get, "k", "p")
+        get()
+        return sum(bool(interrupted(get, rng.uniform(1e-4, 1e-3))) for _ in range(400))
+
+    assert in_child(main) > 200
 
 
 def test_ctrl_c_in_a_large_get_is_no_crash(store):

@@ -334,6 +334,7 @@ int fcntl64(int fd, int command, ...) {
     if (locking) { errno = CODE; return -1; }
     return syscall(SYS_fcntl, fd, command, argument);
 }
+__asm__(".globl fcntl; .set fcntl, fcntl64");  /* Its name in older builds of Python. */
 """
 
 

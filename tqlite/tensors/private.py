@@ -31,7 +31,12 @@ def jagged(
     values: torch.Tensor, offsets: torch.Tensor, dimension: int, shortest: int, longest: int
 ) -> torch.Tensor:
     """Without the extreme lengths, `to_padded_tensor` would pad to the wrong width."""
-    nested = NestedTensor(values, offsets, _ragged_idx=dimension + 1)
+    try:
+        nested = NestedTensor(values, offsets, _ragged_idx=dimension + 1)
+    except TypeError as error:
+        if "KeyboardInterrupt" in str(error):  # torch takes Ctrl-C here for a wrong argument.
+            raise KeyboardInterrupt from None
+        raise
     nested._metadata_cache = {"min_seqlen": _length(shortest), "max_seqlen": _length(longest)}
     return nested
 
