@@ -53,6 +53,14 @@ def _compare(work: str, read: Callable[[], int], repeat: int) -> Result:
     return against_best(f"checks: {work}", times, TARGET)
 
 
+def _first_pass(store: tqlite.Store, partition: str, fields: dict[str, Any]) -> Result:
+    """A dataset learns the checksums of its windows as it first reads them."""
+    make = functools.partial(store.dataset, partition, fields=fields, batch_size=256, shuffle=True)
+    fresh, used, later = [make() for _ in range(6)], make(), "a later one"
+    calls = {OURS: lambda: consume(fresh.pop()), later: lambda: consume(used)}
+    return against_best("checks: the first epoch of those windows", race(calls, 5), None)
+
+
 def _filled(store: tqlite.Store, partition: str, make: Callable[[], Any], puts: int) -> list[str]:
     keys = []
     for _ in range(puts):
@@ -86,6 +94,9 @@ def run() -> Iterator[Result]:
         _filled(store, "fixed", lambda: with_labels(dense(4096, 1, 512, torch.int32)["f0"]), 12)
         yield epoch("int32[512]", "fixed")
         yield epoch("windows of 1 kB", "fixed", fields={"x": ("x", slice(10, 266)), "y": "y"})
+        yield _first_pass(store, "fixed", {"x": ("x", slice(10, 266)), "y": "y"})
+        _filled(store, "round", lambda: with_labels(torch.ones(4096, 256).double()), 12)
+        yield epoch("float64 ones, with a CRC-32", "round")
         for dtype in (torch.int32, torch.int16):
             name, lengths = str(dtype).removeprefix("torch."), torch.randint(32, 1024, (4096,))
             rows = with_labels(jagged(lengths, dtype))
