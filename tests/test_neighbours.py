@@ -133,6 +133,26 @@ def test_a_linked_copy_of_an_open_store_is_written_apart_or_not_at_all(store, tm
         tqlite.open(tmp_path / "held")
 
 
+def test_a_reader_follows_its_store_and_not_a_backup_of_links(store, tmp_path):
+    store.kv_put("a", "p", {"x": 1})
+    ours, theirs = FORK.Pipe()
+
+    def read():
+        with tqlite.open(store.path, readonly=True) as reader:
+            theirs.send(reader.kv_list())
+            theirs.recv()
+            return list(reader.kv_list()["p"])
+
+    child = Child(read)
+    ours.recv()
+    store.close()
+    shutil.copytree(store.path, tmp_path / "backup", copy_function=os.link)
+    with tqlite.open(store.path) as again:
+        again.kv_put("b", "p", {"x": 2})
+    ours.send(None)
+    assert child.result() == ["a", "b"]
+
+
 def test_copying_a_store_from_its_own_process_drops_no_lock(store, tmp_path):
     numbered(store, 5)
     store.compact()

@@ -79,7 +79,9 @@ class Host:
         file = self.writing or self._reading
         if file is None or (not self.shared and os.access(self._folder, os.F_OK)):
             return None
-        return file if file.stamp is None or file.stamp == _log_stamp(file) else None
+        if isinstance(file.stamp, tuple) and file.stamp != _log_stamp(file.path)[: len(file.stamp)]:
+            return None
+        return file
 
     def catalog_to_read(self) -> CatalogFile:
         """For a process that does not write. The first case that fits decides:
@@ -108,10 +110,9 @@ class Host:
             return CatalogFile(path, COPY if log_size else FROZEN, stamp)
         if self._log_is_unreadable(path, log_size):
             return CatalogFile(path, COPY, stamp)
-        file = CatalogFile(path, READ)
-        if not self._locks.writer_alive():
-            # The first writer may get other files under these names, as it does on overlayfs.
-            file = file._replace(stamp=_log_stamp(file))
+        # A first writer replaces linked files. On overlayfs it copies them, and the inode stays.
+        log_stamp = _log_stamp(path)
+        file = CatalogFile(path, READ, log_stamp[:1] if self._locks.writer_alive() else log_stamp)
         self._reading = None if self.shared else file
         return file
 
@@ -277,11 +278,11 @@ class Host:
             files.allocate(self._file("closed", self._generation), 0)
 
 
-def _log_stamp(file: CatalogFile) -> object:
+def _log_stamp(catalog: str) -> tuple[int, ...]:
     try:
-        status = os.stat(f"{file.path}-wal")
+        status = os.stat(f"{catalog}-wal")
     except FileNotFoundError:
-        return ()
+        return (0,)
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
