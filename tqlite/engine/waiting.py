@@ -12,7 +12,7 @@ from tqlite.errors import WaitTimeoutError
 
 T = TypeVar("T")
 
-_FIRST_POLL, _LAST_POLL = 0.0005, 0.004
+_FIRST_POLL, _LAST_POLL = 0.0005, 0.005
 _REMOTE_POLL = 0.25
 _WATCH = 0.25  # Seconds that a helper watches at a time, and so outlasts a waiter that leaves.
 
