@@ -163,7 +163,20 @@ def test_a_changed_key_tag_or_extent_is_found_and_can_be_cleared(closed, path, c
             store.kv_clear("0-0", "p")
             store.compact()
         store.kv_clear(key, "p")
-        assert len(contents(store)) == 22
+        store.compact()
+        assert (len(contents(store)), store.verify()) == (22, [])
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_clearing_a_row_that_overstates_its_size_frees_no_other_value(path, keep):
+    with tqlite.open(path, keep_cleared=keep) as store:
+        store.kv_batch_put(["a", "b", "c"], "p", {"x": torch.ones(3, 128, dtype=torch.int64)})
+    as_if_three = "CAST(substr(extents, 1, 16) || x'000c' || substr(extents, 19) AS BLOB)"
+    sql(path, f"UPDATE samples SET extents = {as_if_three} WHERE key = 'a'")
+    with tqlite.open(path) as store:
+        store.kv_clear("a", "p")
+        store.compact(drop_cleared=True)
+        assert (len(contents(store)), store.verify()) == (2, [])
 
 
 def test_a_damaged_index_neither_gives_nor_clears_another_keys_sample(closed, path):

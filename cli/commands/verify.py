@@ -11,7 +11,7 @@ from .. import options, terminal
 @options.store
 @options.as_json
 def command(store: str, as_json: bool) -> None:
-    """Check the catalog and every value's checksum, and name what is damaged.
+    """Check the catalog and every key, tag and value, and name what is damaged.
 
     \b
     Example:

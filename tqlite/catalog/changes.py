@@ -155,6 +155,16 @@ class Changes:
         for_many(self.db, f"DELETE FROM {table} WHERE row IN (...)", (), batch.numbers)
         self.ledger.count(table, batch, -1)
 
+    def recount(self) -> None:
+        """Make the totals anew from the rows."""
+        self.ledger.declare_schemas(self.db)
+        self.ledger = Ledger(self.version)
+        self.ledger.emptied = True
+        self.db.execute("UPDATE layouts SET samples = 0, stored = 0, raw = 0")
+        self.db.execute("UPDATE segments SET live = 0")
+        for table, batch in reads.all_pages(reads.within(self.db), parts=reads.UNCHECKED):
+            self.ledger.count(table, batch, +1)
+
     def unlist(self, partition: Partition) -> None:
         """Forget an emptied partition and its tasks."""
         self.note_unsynced()

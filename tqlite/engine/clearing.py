@@ -5,7 +5,7 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,24 +15,41 @@ from tqlite.catalog.connection import Database
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk import calls
 from tqlite.engine.engine import Handle
-from tqlite.errors import DiskError
+from tqlite.errors import DamagedError, DiskError
 from tqlite.values.batch import ID_BITS, Batch, Partition
 from tqlite.values.where import Test
 
-Find = Callable[
-    [Database, Partition, Any, str, reads.Parts], Batch
-]  # `reads.by_keys` or `reads.by_ids`.
+# `reads.by_keys` or `reads.by_ids`.
+Find = Callable[[Database, Partition, Any, str, reads.Parts], Batch]
+T = TypeVar("T")
 
 
-def _write_in_parts(handle: Handle, change: Callable[[Any, Changes], int], items: Any) -> int:
-    """Commit a change to all the items at once, or to halves of them if the disk is too full."""
+def _remove(handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
+    """`removal` reads those parts of the rows that it removes.
+
+    A damaged row may misstate its values, so that a segment that others use would seem dead.
+    """
+
+    def remove_and_recount(changes: Changes) -> T:
+        result = removal(changes, reads.UNCHECKED)
+        changes.recount()
+        return result
+
     try:
-        return handle.write(functools.partial(change, items), freeing=True)
+        return handle.write(lambda changes: removal(changes, reads.EVERYTHING), freeing=True)
+    except DamagedError:
+        return handle.write(remove_and_recount, freeing=True)
+
+
+def _remove_in_steps(handle: Handle, removal: Callable[..., int], items: Any) -> int:
+    """Remove all the items at once, or halves of them if the disk is too full."""
+    try:
+        return _remove(handle, functools.partial(removal, items))
     except DiskError as error:
         if error.errno != errno.ENOSPC or len(items) < 2:
             raise
     half = len(items) // 2
-    return sum(_write_in_parts(handle, change, part) for part in (items[:half], items[half:]))
+    return sum(_remove_in_steps(handle, removal, part) for part in (items[:half], items[half:]))
 
 
 @calls.shielded
@@ -44,10 +61,10 @@ def clear(
     Those that a commit after `unchanged_since` has written stay.
     """
 
-    def change(some: Sequence[Any], changes: Changes) -> int:
+    def change(some: Sequence[Any], changes: Changes, parts: reads.Parts) -> int:
         partition, count = reads.partition(changes.db, name), 0
         for at in range(0, len(some), reads.PAGE):
-            batch = find(changes.db, partition, some[at : at + reads.PAGE], LIVE, reads.UNCHECKED)
+            batch = find(changes.db, partition, some[at : at + reads.PAGE], LIVE, parts)
             if unchanged_since is not None:
                 changed = changes.written_after(unchanged_since, batch.numbers)
                 batch = batch.where(number not in changed for number in batch.numbers)
@@ -55,7 +72,7 @@ def clear(
             count += len(batch)
         return count
 
-    return _write_in_parts(handle, change, wanted)
+    return _remove_in_steps(handle, change, wanted)
 
 
 @calls.shielded
@@ -70,30 +87,32 @@ def clear_by_ids(
 
 @calls.shielded
 def clear_partition(handle: Handle, name: str) -> None:
-    def change(changes: Changes) -> None:
+    def change(changes: Changes, parts: reads.Parts) -> None:
         partition = reads.partition(changes.db, name)
-        for batch in reads.pages(reads.within(changes.db), partition, parts=reads.UNCHECKED):
+        for batch in reads.pages(reads.within(changes.db), partition, parts=parts):
             changes.clear(batch)
         changes.unlist(partition)
 
     try:
-        return handle.write(change, freeing=True)
+        return _remove(handle, change)
     except DiskError as error:
         if error.errno != errno.ENOSPC:
             raise
     partition = handle.read(reads.partition, name)
     for batch in reads.pages(handle.read, partition, parts=reads.UNCHECKED):
         clear(handle, name, reads.by_ids, batch.ids)
-    handle.write(change, freeing=True)
+    _remove(handle, change)
 
 
-def _kept_by_numbers(db: Database, numbers: Sequence[int]) -> Iterator[Batch]:
+def _kept_by_numbers(db: Database, numbers: Sequence[int], parts: reads.Parts) -> Iterator[Batch]:
+    partitions = {partition.id: partition for partition in reads.partitions(db)}
     for part, run in itertools.groupby(numbers, lambda number: number >> ID_BITS):
-        yield reads.by_numbers(db, Partition(part, ""), list(run), KEPT, reads.UNCHECKED)
+        if part in partitions:
+            yield reads.by_numbers(db, partitions[part], list(run), KEPT, parts)
 
 
-def _drop_kept(numbers: Sequence[int], changes: Changes) -> int:
-    for batch in _kept_by_numbers(changes.db, numbers):
+def _drop_kept(numbers: Sequence[int], changes: Changes, parts: reads.Parts) -> int:
+    for batch in _kept_by_numbers(changes.db, numbers, parts):
         changes.delete(KEPT, batch)
         changes.drop_if_unused(batch.partition)
     return len(numbers)
@@ -118,7 +137,7 @@ def drop_kept(
 ) -> None:
     """Forget those kept samples, and then the oldest beyond `max_bytes`."""
     for numbers in pages:
-        _write_in_parts(handle, _drop_kept, numbers)
+        _remove_in_steps(handle, _drop_kept, numbers)
     if max_bytes is not None:
         _trim_kept(handle, partition, max_bytes)
 
@@ -132,9 +151,9 @@ def _trim_kept(handle: Handle, partition: Partition | None, max_bytes: int) -> N
         numbers = reads.oldest_kept(db, partition, 16 * reads.PAGE)
         if not max_bytes:
             return numbers
-        batches = _kept_by_numbers(db, numbers)
+        batches = _kept_by_numbers(db, numbers, reads.UNCHECKED)
         sizes = [batch.sum_by_sample(lambda column: column.extents.sizes) for batch in batches]
         return numbers[: int(np.concatenate(sizes).cumsum().searchsorted(excess)) + 1]
 
     while numbers := handle.read(oldest):
-        _write_in_parts(handle, _drop_kept, numbers)
+        _remove_in_steps(handle, _drop_kept, numbers)
