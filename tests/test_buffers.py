@@ -11,6 +11,7 @@ from support import FORK, Child, cli, column, disk_use, files_of, in_child, memo
 from tensordict import TensorDict, tensorclass
 
 import tqlite
+from tqlite.buffers import commit
 
 SCHEMA = {
     "pos": ([3], torch.float32),
@@ -273,3 +274,15 @@ def test_ambient_modes_do_not_leak_into_a_buffer(store, mode):
         assert buffer[[1]]["y"].tolist() == [2.0]
     view["x"].add_(1)
     assert buffer[0]["x"].tolist() == [2.0] * 3
+
+
+def test_a_large_commits_meta_is_as_of_that_commit(store, monkeypatch):
+    monkeypatch.setattr(commit, "_ROWS_A_PUT", 2)
+    store.kv_batch_put(list("01234"), "p", {"earlier": [1] * 5}, [{"was": n} for n in range(5)])
+    buffer = store.from_schema("p", batch_size=[5])
+    buffer[:] = {"x": torch.arange(5)}
+    meta = buffer.commit(tags=[{"is": 1}] * 5)
+    store.clear_partition("p")
+    store.close()
+    assert (meta.keys, meta.fields) == (list("01234"), ["earlier", "x"])
+    assert meta.tags == [{"was": n, "is": 1} for n in range(5)]

@@ -206,3 +206,8 @@ def test_create_false_opens_only_a_store_that_exists(path):
     tqlite.open(path).close()
     with tqlite.open(path, create=False) as store:
         assert store.kv_put("a", "p", {"x": 1}).keys == ["a"]
+
+
+def test_follow_refuses_a_limit_that_scan_would(store):
+    with pytest.raises(tqlite.InvalidInputError, match="limit"):
+        store.follow("p", limit=-1)
