@@ -1,7 +1,7 @@
 """Extents: where each value lies in a segment. No other module knows how they are packed.
 
-An extent is a row of int64. Its first word holds the segment above the raw value's checksum, and
-above that, which kind of checksum that is. The offset, the stored size and the shape follow.
+An extent is a row of int64. From the top, its first word holds the kind of its checksum, the
+segment, and the raw value's checksum. The offset, the stored size and the shape follow.
 """
 
 import itertools
