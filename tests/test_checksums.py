@@ -57,7 +57,7 @@ def test_every_way_agrees_with_the_definition(monkeypatch):
         monkeypatch.setattr(checksums, "PIECE", rng.choice([4096, 4 << 20]))
         monkeypatch.setattr(sums, "_LONG", rng.choice([100, 32 << 10]))
         choices = [0, 1, 2, 4, 8, 9, 16, 512, 1027, 4096, 9004]
-        choices = rng.choice([choices, [8, 12, 16, 516, 9004], [8, 512, 4096]])
+        choices = rng.choice([choices, [8, 12, 16, 516, 9004], [8, 512, 4096], [2, 4, 6, 514]])
         sizes = rng.choices(choices, k=rng.choice([1, 3, 20]))
         sizes = sizes if round % 3 else sizes[:1] * len(sizes)
         sources = [rng.randbytes(9004), bytes(9004), rng.choice(PATTERNS).tobytes() * 9004]

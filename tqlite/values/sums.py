@@ -4,6 +4,7 @@ A value is filled up with zeros to whole words, and its sum wraps around as a wo
 """
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,19 @@ def as_words(data: Data, sizes: Ints, word: Word) -> tuple[Sums, Ints]:
         table = np.zeros((len(sizes), counts[0] * width), np.uint8)
         table[:, : sizes[0]] = data.reshape(len(sizes), sizes[0])
         return table.ravel().view(word), counts
-    parts: list[Any] = [None] * (2 * len(sizes))
-    parts[::2] = split_bytes(data.data, sizes.tolist())
-    parts[1::2] = map(_PADDING.__getitem__, (counts * width - sizes).tolist())
-    return np.frombuffer(b"".join(parts), word), counts
+    lacking = counts * width - sizes
+    short = lacking.nonzero()[0]
+    bounds, view = [0, *np.add.accumulate(sizes).take(short).tolist(), len(data)], data.data
+    runs = [view[start:end] for start, end in itertools.pairwise(bounds)]
+    return np.frombuffer(_with_padding(runs, lacking.take(short).tolist()), word), counts
+
+
+def _with_padding(runs: list[memoryview], gaps: list[int]) -> bytes:
+    if gaps.count(gaps[0]) == len(gaps):  # As between rows of 2-byte elements.
+        return _PADDING[gaps[0]].join(runs)
+    parts: list[Any] = [None] * (len(runs) + len(gaps))
+    parts[::2], parts[1::2] = runs, map(_PADDING.__getitem__, gaps)
+    return b"".join(parts)
 
 
 def words_of_one(value: memoryview, word: Word) -> Sums:
