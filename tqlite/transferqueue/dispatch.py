@@ -185,14 +185,14 @@ class Request:
         self, db: Database, before: tasks.Task, consumed: set[int], decision: _Decision
     ) -> _Undo:
         """What takes back the decision, which is about to be committed."""
-        fresh, sampler = (
-            tasks.among_unconsumed(db, before, consumed),
-            type(self.sampler).__qualname__,
-        )
+        fresh = tasks.among_unconsumed(db, before, consumed)
+        sampler = type(self.sampler).__qualname__
 
         def undo(changes: Changes) -> None:
             partition = reads.partition(changes.db, self.partition_id)
             task = tasks.find(changes.db, partition, self.task)
+            if not task.id:  # Its partition was cleared meanwhile.
+                return
             tasks.give_back(changes, task, fresh)
             if fresh and decision.grants:  # They stay this rank's, for when it asks again.
                 number, rank = _name(self._batch), _name(self._rank)
