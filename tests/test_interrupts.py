@@ -358,6 +358,12 @@ def test_a_cancelled_write_does_not_land_after_a_later_one(store, rows):
     assert column(store, keys, "p", "x") == [1] * rows
 
 
+def test_a_progress_function_that_needs_its_own_lock_is_an_error_and_no_deadlock(store):
+    store.kv_put("a", "p", {"x": torch.ones(9)})
+    with pytest.raises(tqlite.UsageError, match="compaction lock"):
+        store.compact(compress=True, progress=lambda done, total: store.compact())
+
+
 def test_forks_during_checkpoints_and_scans_do_not_hang(store, monkeypatch):
     monkeypatch.setattr(tqlite.catalog.reads, "LARGE_PAGE", 100)
     store.kv_batch_put(list(map(str, range(5000))), "p", tags=[{}] * 5000)
