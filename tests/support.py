@@ -197,7 +197,7 @@ def stopped_in_a_commit(store):
     def stop(point):
         if point == "commit:before" and not holding.is_set():
             holding.set()
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would come late.
 
     def write():
         with tqlite.open(store.path) as own:

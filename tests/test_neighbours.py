@@ -60,28 +60,40 @@ def through_fuse(folder, point):
         subprocess.run(["umount", "--lazy", point], check=True)
 
 
-def test_no_put_is_acknowledged_into_a_catalog_that_another_mount_has_replaced(tmp_path):
-    (folder := tmp_path / "direct").mkdir()
-    tqlite.open(folder / "store").close()
-    reader, started = tqlite.open(folder / "store", readonly=True), FORK.Event()
+def taken_over_through(point, folder, name):
+    """A reader, and the keys that were acknowledged as one mount took over from the other. None
+    if it could not: the first writer may keep the store, or tear the copy of its catalog."""
+    tqlite.open(folder / name).close()
+    reader, started = tqlite.open(folder / name, readonly=True), FORK.Event()
 
     def write_directly():
-        store, acknowledged = tqlite.open(folder / "store"), []
+        store, acknowledged = tqlite.open(folder / name), []
         with pytest.raises(tqlite.WriterConflictError):
             while True:
                 acknowledged += store.kv_put(str(len(acknowledged)), "p", {"x": 1}).keys
                 started.set()
         return acknowledged
 
-    with through_fuse(folder, tmp_path / "fuse") as point:
-        first = Child(write_directly)
+    first = Child(write_directly)
+    try:
         assert started.wait(30)
         assert reader.kv_list()
-        with tqlite.open(point / "store") as second:
+        with tqlite.open(point / name) as second:
             second.kv_put("second", "p", {"x": 1})
-            expected = [*first.result(60), "second"]
+            return reader, [*first.result(60), "second"]
+    except (tqlite.WriterConflictError, tqlite.DamagedError):
+        return None
+    finally:
+        first.kill()
+
+
+def test_no_put_is_acknowledged_into_a_catalog_that_another_mount_has_replaced(tmp_path):
+    (folder := tmp_path / "direct").mkdir()
+    with through_fuse(folder, tmp_path / "fuse") as point:
+        attempts = (taken_over_through(point, folder, str(number)) for number in range(10))
+        reader, expected = next(filter(None, attempts))
     assert column(reader, expected, "p", "x") == [1] * len(expected)
-    with tqlite.open(folder / "store") as store:
+    with tqlite.open(reader.path) as store:
         store.kv_put("last", "p", {"x": 1})
         assert store.verify() == []
 
