@@ -19,7 +19,7 @@ from tqlite.engine.reading import ValueReader, raw_values
 from tqlite.errors import ClosedError, FieldNotFoundError, brief, listed
 from tqlite.formats import tensor_files, transport
 from tqlite.values import dtypes, tags
-from tqlite.values.batch import ID_BITS, Batch, Partition, in_order_asked
+from tqlite.values.batch import ID_BITS, Batch, Partition
 from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath
 from tqlite.values.sample import FieldType, Sample, as_numpy
@@ -222,12 +222,10 @@ def _changes(handle: Handle, name: str, kept: bool) -> Iterator[Batch]:
 
 
 def _by_keys(db: Database, partition: Partition, keys: list[str], wanted: Wanted) -> Batch:
-    """In the order asked. A key that was cleared and used again gives each of its samples."""
-    distinct, tables = list(dict.fromkeys(keys)), reads.tables_for(kept=wanted.kept)
-    batch = reads.merged([reads.by_keys(db, partition, distinct, table) for table in tables])
-    if len(set(batch.keys)) < len(distinct) and not wanted.skip_missing:
+    batch = reads.as_asked(db, partition, keys, reads.tables_for(kept=wanted.kept))
+    if len(set(batch.keys)) < len(set(keys)) and not wanted.skip_missing:
         raise batch.lacks(keys)
-    return batch.take(in_order_asked(keys, batch.keys))
+    return batch
 
 
 def _matching(pages: Iterable[Batch], where: Test | None) -> Iterator[Batch]:

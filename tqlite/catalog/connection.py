@@ -13,7 +13,7 @@ import sqlite3
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tqlite.catalog import tables
@@ -27,7 +27,7 @@ WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", 
 SIDE_FILES = ("-wal", "-shm")
 
 _MOST_VARIABLES = 900  # Old SQLite builds allow 999 in a statement.
-CACHE_SIZE = -65536  # 64 MiB.
+_CACHE_SIZE, _PASSING_CACHE_SIZE = -65536, -2048  # 64 MiB, and 2.
 
 
 class Database(sqlite3.Connection):
@@ -124,7 +124,7 @@ class Connection:
         try:
             self.db.executescript(
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
-                f"PRAGMA cache_size = {CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
+                f"PRAGMA cache_size = {_CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
             )
             self.db.format = tables.check(self.db, file.path)
             if file.mode == COPY:
@@ -197,6 +197,16 @@ def _close_all() -> None:
 
 
 forks.disconnectors.append(_close_all)
+
+
+@contextlib.contextmanager
+def passing_through(db: Database) -> Iterator[None]:
+    """For reading much of a catalog once, whose pages would otherwise pile up in this process."""
+    db.execute(f"PRAGMA cache_size = {_PASSING_CACHE_SIZE}")
+    try:
+        yield
+    finally:
+        db.execute(f"PRAGMA cache_size = {_CACHE_SIZE}")
 
 
 def _private_copy(path: str) -> Database:

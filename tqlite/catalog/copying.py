@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tqlite.catalog import reads, shapes
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import CACHE_SIZE, Database, in_sqlite, temporary_database
+from tqlite.catalog.connection import Database, in_sqlite, passing_through, temporary_database
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.values.batch import Batch
 
@@ -29,11 +29,8 @@ class Scratch:
         """The state that `db` sees."""
         copy = cls()
         copy._db.format = db.format
-        db.execute("PRAGMA cache_size = -2048")  # Or the pages would pile up in this process.
-        try:
+        with passing_through(db):
             copy.run(db.backup)
-        finally:
-            db.execute(f"PRAGMA cache_size = {CACHE_SIZE}")
         return copy
 
     def run(self, work: Callable[..., T], *args: Any) -> T:

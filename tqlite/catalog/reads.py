@@ -13,7 +13,7 @@ from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.joined import DamagedRow, Parts as Parts, Select
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
-from tqlite.values.batch import ID_MASK, Batch, Partition
+from tqlite.values.batch import ID_MASK, Batch, Partition, in_order_asked
 from tqlite.values.names import FieldPath
 from tqlite.values.schema import Schema, parse_schema
 
@@ -133,6 +133,19 @@ def all_by_keys(db: Database, name: str, keys: Sequence[str], parts: Parts = EVE
     if len(batch) < len(keys):
         raise by_keys(db, named, keys).lacks(keys)
     return batch
+
+
+def as_asked(
+    db: Database,
+    partition: Partition,
+    keys: Sequence[str],
+    tables: Sequence[str],
+    parts: Parts = EVERYTHING,
+) -> Batch:
+    """Each key as often as it is asked. One that was cleared and used again gives each sample."""
+    distinct, numbered = list(dict.fromkeys(keys)), parts._replace(numbers=True)
+    batch = merged([by_keys(db, partition, distinct, table, numbered) for table in tables])
+    return batch if batch.keys == keys else batch.take(in_order_asked(keys, batch.keys))
 
 
 def _among_numbers(db: Database, numbers: Sequence[int], table: str) -> Select:
