@@ -31,6 +31,10 @@ class Access:
         kept = {name: vars(self)[name] for name in ("directory", "segments", "_unmapped")}
         return {**kept, "_pid": 0, "_identity": None}
 
+    def lasting_mappings(self) -> MappedSegments | None:
+        """Those of all its segments, if it keeps them."""
+        return self._mapped if self.direct else None
+
     def mapped(self) -> MappedSegments | None:
         """What to copy values from, or None to read them with `pread`."""
         if self.direct:

@@ -8,10 +8,11 @@ import torch
 
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
-from tqlite.data.sources import Source, Style, field_source, tag_source
+from tqlite.data.sources import Source, Style, TensorSource, field_source, tag_source
 from tqlite.data.views import Pick
 from tqlite.errors import InvalidInputError, brief
 from tqlite.tensors.assemble import SharedOffsets
+from tqlite.values import compact
 from tqlite.values.extents import Ints
 from tqlite.values.names import FieldPath, nest, shown
 
@@ -29,14 +30,14 @@ class _Keys(Source):
 
 
 class _Lengths(Source):
-    def __init__(self, lengths: Ints) -> None:
-        self._lengths = lengths
+    def __init__(self, measured: TensorSource) -> None:
+        self._lengths = measured.lengths
 
     def rows(self, positions: Ints) -> list[Any]:
-        return [torch.tensor(length, device="cpu") for length in self._lengths[positions].tolist()]
+        return [torch.tensor(length, device="cpu") for length in self._lengths(positions).tolist()]
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
-        return torch.from_numpy(self._lengths[positions])
+        return torch.from_numpy(self._lengths(positions))
 
 
 class Batcher:
@@ -61,26 +62,26 @@ class Batcher:
             named.append(((name,), tag_source(texts, allow_pickle)))
         if style.with_keys:
             named.append((("_key",), _Keys(selection)))
-        for path, source in self._fields:
-            if style.with_lengths and source.lengths is not None:
-                named.append((("_lengths", *path), _Lengths(source.lengths)))
+        if style.with_lengths:
+            named += [(("_lengths", *path), _Lengths(source)) for path, source in self._measured()]
         self._names, self._sources = [name for name, _ in named], [source for _, source in named]
         _check_names(self._names)
         is_flat = all(len(name) == 1 for name in self._names)
         self._flat = [name[0] for name in self._names] if is_flat else None
         self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
-        total = sum(
-            int(extents.raw_sizes(field.itemsize).sum())
-            for stored in selection.fields.values()
-            for field, extents in zip(stored.fields, stored.extents, strict=True)
-        )
+        total = selection.raw_bytes()
         rows_that_fit = _READ_AHEAD_BYTES * len(selection) // max(1, total)
         self.read_ahead = max(1, min(_READ_AHEAD_ROWS, rows_that_fit))
 
     def first(self, count: int) -> "Batcher":
         if count >= len(self.selection):
             return self
-        return Batcher(self.selection.take(np.arange(count)), *self._recipe)
+        return Batcher(self.selection.first(count), *self._recipe)
+
+    def _measured(self) -> list[tuple[FieldPath, TensorSource]]:
+        """The fields whose rows have a length."""
+        tensors = [(path, each) for path, each in self._fields if isinstance(each, TensorSource)]
+        return [(path, source) for path, source in tensors if source.ndim]
 
     def _dict(self, values: Any) -> dict[str, Any]:
         if self._flat is not None and not self._no_lengths:
@@ -107,13 +108,15 @@ class Batcher:
 
     def token_lengths(self, max_tokens: int) -> Ints:
         """Each sample's longest ragged field, or where none is ragged, its longest field."""
-        measured = [source for _, source in self._fields if source.lengths is not None]
-        each = [source.lengths for source in [s for s in measured if s.ragged] or measured]
-        if not each:
+        measured = [source for _, source in self._measured()]
+        deciding = [source for source in measured if source.ragged] or measured
+        if not deciding:
             raise InvalidInputError(
                 "max_tokens needs a tensor field with a length, and none is selected"
             )
-        lengths: Ints = np.maximum.reduce(each)  # type: ignore[arg-type]
+        lengths = np.empty(len(self.selection), np.int64)
+        for positions in compact.position_runs(len(lengths)):
+            lengths[positions] = np.max([source.lengths(positions) for source in deciding], 0)
         if lengths.max() > max_tokens:
             raise InvalidInputError(
                 f"key {brief(self.selection.key(int(lengths.argmax())))} has length "

@@ -7,18 +7,16 @@ after any number of steps the ranks together have consumed the start of the list
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tqlite.values.compact import Array, index_type
 from tqlite.values.names import check_choice, check_count
 
 TAILS = ("even", "drop", "exact")
 
 _BATCHES_A_POOL = 100  # Sorted together: enough for little padding, few enough to stay random.
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Shuffle:
         object.__setattr__(self, "seed", check_count("seed", self.seed, -(1 << 63)))
 
     def permutation(self, count: int, epoch: int, use: int = 0) -> Array:
-        order = np.arange(count)
+        order = np.arange(count, dtype=index_type(count))
         if self.on:
             # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
             words = [*_halves(self.seed), *_halves(epoch), use]
@@ -105,25 +103,26 @@ def _plan(
         sizes = sizes[:whole_steps] if sharding.tail == "drop" else _split(sizes, world)
     if sharding.tail == "even" and (short := -len(sizes) % world):
         rows = np.concatenate([rows, np.resize(rows[:short], short)])
-        sizes = np.concatenate([sizes, np.ones(short, np.int64)])
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
+        sizes = np.concatenate([sizes, np.ones(short, sizes.dtype)])
+    bounds = np.zeros(len(sizes) + 1, index_type(len(rows)))
+    np.cumsum(sizes, dtype=bounds.dtype, out=bounds[1:])
     return Plan(rows, bounds, count, world)
 
 
 def _fixed_sizes(count: int, size: int, world: int, tail: str) -> Array:
     """Full batches, and as few shrunken ones as give every rank the same number."""
     full, rest = divmod(count, size * world)
+    dtype = index_type(max(count, size))
     if tail == "drop" or not rest:
-        return np.full(full * world, size)
+        return np.full(full * world, size, dtype)
     if count < (full + 1) * world:  # Too few rows for that: every batch is one row.
-        return np.ones(count, np.int64)
+        return np.ones(count, dtype)
     shrunk = world
     while rest < shrunk:
         full, rest, shrunk = full - 1, rest + size * world, shrunk + world
-    return np.concatenate(
-        [np.full(full * world, size), rest // shrunk + (np.arange(shrunk) < rest % shrunk)]
-    )
+    sizes = np.full(full * world + shrunk, size, dtype)
+    sizes[-shrunk:] = rest // shrunk + (np.arange(shrunk) < rest % shrunk)
+    return sizes
 
 
 def _bucketed(rows: Array, lengths: Array, budget: int, most_rows: int) -> list[Array]:

@@ -3,21 +3,23 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tqlite.catalog import reads, shapes
+from tqlite.catalog import connection, reads, shapes
 from tqlite.catalog.connection import Database
+from tqlite.data.field_extents import ABSENT, FieldExtents
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
 from tqlite.engine.engine import Handle
 from tqlite.errors import FieldNotFoundError, InvalidInputError, brief
 from tqlite.tensors import tagging
-from tqlite.values import tags
-from tqlite.values.batch import Batch, Column, in_order_asked, joined_columns, keys_not_found
+from tqlite.values import compact, tags
+from tqlite.values.batch import Batch, keys_not_found
 from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath, shown
 from tqlite.values.schema import Field, Seen, selected
@@ -37,48 +39,6 @@ class Snapshot(NamedTuple):
     digest: str
 
 
-class FieldExtents(NamedTuple):
-    """One field across a selection. A sample's extent is row `place` of those for its `kind`."""
-
-    fields: list[Field]
-    extents: list[Extents]
-    # -1 where a sample lacks the field. None if all have it, in one dtype and ndim.
-    kind: Ints | None
-    place: Ints | None
-
-    @classmethod
-    def of(cls, parts: Sequence[Column], count: int) -> "FieldExtents":
-        columns = joined_columns(parts, count)
-        fields, extents = [c.field for c in columns], [c.extents for c in columns]
-        if columns and columns[0].rows is None:
-            return cls(fields, extents, None, None)
-        kind, place = np.full(count, -1), np.zeros(count, np.int64)
-        for number, column in enumerate(columns):
-            kind[column.rows], place[column.rows] = number, np.arange(len(column.extents))
-        return cls(fields, extents, kind, place)
-
-    def columns(self, positions: Ints) -> list[Column]:
-        if self.kind is None or self.place is None:
-            return [Column(self.fields[0], None, self.extents[0].take(positions))]
-        kinds, places, columns = self.kind[positions], self.place[positions], []
-        for number, field in enumerate(self.fields):
-            if len(rows := np.flatnonzero(kinds == number)):
-                columns.append(Column(field, rows, self.extents[number].take(places[rows])))
-        return columns
-
-    def shapes(self) -> Ints:
-        """Of a field that every sample has, in one ndim."""
-        if self.kind is None:
-            return self.extents[0].shapes
-        shapes = np.empty((len(self.kind), self.fields[0].ndim), np.int64)
-        for _, rows, extents in self.columns(np.arange(len(self.kind))):
-            shapes[rows] = extents.shapes
-        return shapes
-
-    def take(self, positions: Ints) -> "FieldExtents":
-        return FieldExtents.of(self.columns(positions), len(positions))
-
-
 @dataclass
 class Selection:
     partition: str
@@ -89,14 +49,12 @@ class Selection:
     tags: dict[str, Texts]  # Each sample's value, as `tags.value_texts` gives it.
 
     def __len__(self) -> int:
-        return len(self.keys.bounds) - 1
+        return self.keys.size
 
     def key(self, position: int) -> str:
         return self.keys.at([position])[0]
 
     def take(self, positions: Ints) -> "Selection":
-        if np.array_equal(positions, np.arange(len(self))):
-            return self
         fields = {path: stored.take(positions) for path, stored in self.fields.items()}
         return Selection(
             self.partition,
@@ -106,6 +64,12 @@ class Selection:
             {path: stored for path, stored in fields.items() if stored.fields},
             {name: texts.take(positions) for name, texts in self.tags.items()},
         )
+
+    def first(self, count: int) -> "Selection":
+        return self if count >= len(self) else self.take(np.arange(count))
+
+    def where(self, matches: NDArray[np.bool_]) -> "Selection":
+        return self if matches.all() else self.take(np.flatnonzero(matches))
 
     def picks(self, asked: list[Pick] | None) -> list[Pick]:
         """One pick a leaf: every field if none was asked, and those nested under an asked name."""
@@ -121,9 +85,9 @@ class Selection:
         """Each field or tag that some samples lack, with their positions."""
         for pick in self.picks(asked):
             stored = self.fields.get(pick.path)
-            kind = np.full(len(self), -1) if stored is None else stored.kind
-            if kind is not None and (kind < 0).any():
-                yield f"field {shown(pick.path)!r}", np.flatnonzero(kind < 0)
+            kind = np.full(len(self), ABSENT) if stored is None else stored.kind
+            if kind is not None and len(absent := np.flatnonzero(kind == ABSENT)):
+                yield f"field {shown(pick.path)!r}", absent
         for name, texts in self.tags.items():
             if len(absent := np.flatnonzero(np.diff(texts.bounds) == 0)):
                 yield f"tag {name!r}", absent
@@ -136,10 +100,17 @@ class Selection:
                 f"{_SKIP_HINT}"
             )
 
+    def _runs(self) -> Iterator[tuple[Field, Extents]]:
+        return (run for stored in self.fields.values() for run in stored.runs())
+
+    def raw_bytes(self) -> int:
+        """The size of its values, before any compression."""
+        return sum(int(extents.raw_sizes(field.itemsize).sum()) for field, extents in self._runs())
+
     def segments(self) -> dict[int, int]:
         """The segments that hold its values, and the size that each must have."""
         sizes: dict[int, int] = {}
-        for extents in (extents for stored in self.fields.values() for extents in stored.extents):
+        for _, extents in self._runs():
             filled = extents.sizes > 0
             numbers, ends = extents.segments[filled], (extents.offsets + extents.sizes)[filled]
             starts = np.flatnonzero(np.diff(numbers, prepend=-1))  # Of runs in one segment.
@@ -149,94 +120,105 @@ class Selection:
         return sizes
 
     def snapshot(self) -> Snapshot:
-        names = [self.partition, sorted(self.fields), sorted(self.tags)]
-        digest = hashlib.sha256(json.dumps(names).encode())
-        for texts in (self.keys, *map(self.tags.__getitem__, sorted(self.tags))):
-            digest.update(texts.joined.encode())
-            digest.update(texts.bounds.data)
-        for path in sorted(self.fields):
-            stored = self.fields[path]
-            digest.update(json.dumps(stored.fields).encode())
-            digest.update(b"" if stored.kind is None else stored.kind.data)
-            for extents in stored.extents:
-                digest.update(extents.checksums.data)
-                digest.update(extents.shapes.tobytes())
+        digest = hashlib.sha256()
+        for part in self._identifying_bytes():
+            digest.update(part)
         return Snapshot(len(self), digest.hexdigest()[:32])
+
+    def _identifying_bytes(self) -> Iterator[bytes]:
+        """Saved states depend on each of them."""
+        yield json.dumps([self.partition, sorted(self.fields), sorted(self.tags)]).encode()
+        for texts in (self.keys, *map(self.tags.__getitem__, sorted(self.tags))):
+            yield from (texts.joined[some].encode() for some in compact.runs(len(texts.joined)))
+            yield from _as_int64(texts.bounds)
+        for _, stored in sorted(self.fields.items()):
+            yield json.dumps(stored.fields).encode()
+            yield from () if stored.kind is None else _as_int64(stored.kind)
+            for compacted in stored.extents:
+                runs = list(compact.runs(compacted.size))
+                yield from (Extents.among(compacted, rows).checksums.tobytes() for rows in runs)
+                yield from (Extents.among(compacted, rows).shapes.tobytes() for rows in runs)
+
+
+def _as_int64(numbers: compact.Array) -> Iterator[bytes]:
+    return (numbers[rows].astype(np.int64).tobytes() for rows in compact.runs(len(numbers)))
+
+
+class _Page(NamedTuple):
+    """A batch of the catalog, in little memory."""
+
+    keys: Texts
+    fields: dict[FieldPath, FieldExtents]
+    tags: Batch
+
+    @classmethod
+    def of(cls, batch: Batch, query: Query) -> "_Page":
+        asked = None if query.picks is None else [pick.path for pick in query.picks]
+        paths = selected(batch.all_paths(), asked)
+        fields = {path: FieldExtents.of(batch.columns(path), len(batch)) for path in paths}
+        return cls(Texts.of(batch.keys), fields, batch.only_tags())
+
+    def field(self, path: FieldPath) -> FieldExtents:
+        return self.fields.pop(path, None) or FieldExtents.of([], self.keys.size)
 
 
 def _batches(db: Database, query: Query) -> Iterator[Batch]:
+    """In first-put order, or that of the keys asked for, each as often as it was asked."""
     [partition] = reads.chosen_partitions(db, query.partition, kept=query.cleared)
-    parts = reads.Parts(tags=bool(query.tests or query.tags))
-    for table in reads.tables_for(kept=query.cleared):
-        if query.keys is None:
-            yield from reads.pages(reads.within(db), partition, reads.Scope((table,)), parts)
-        else:
-            yield reads.by_keys(db, partition, list(dict.fromkeys(query.keys)), table, parts)
+    parts = reads.Parts(numbers=False, tags=bool(query.tests or query.tags))
+    tables = reads.tables_for(kept=query.cleared)
+    if query.keys is None:
+        scope = reads.Scope(tables)
+        yield from reads.pages(reads.within(db), partition, scope, parts, reads.LARGE_PAGE)
+    elif batch := reads.as_asked(db, partition, query.keys, tables, parts):
+        yield batch
+
+
+def _read(db: Database, query: Query) -> tuple[int, Seen, list[_Page]]:
+    with connection.passing_through(db):
+        pages = [_Page.of(batch, query) for batch in _batches(db, query)]
+    paths = {path: None for page in pages for path in page.fields}
+    partition = reads.partition(db, query.partition)
+    return reads.version(db), shapes.seen(reads.within(db), partition, paths), pages
 
 
 def select(handle: Handle, query: Query) -> Selection:
     """The samples that pass the filters. The caller has pinned every segment."""
-    asked = None if query.picks is None else [pick.path for pick in query.picks]
-    columns: dict[FieldPath, list[Column]] = {}
-    numbers: list[Ints] = []
-    keys: list[Texts] = []
-    tag_batches: list[Batch] = []
-
-    def read(db: Database) -> tuple[int, Seen]:
-        """It packs what it reads, because filters are users' code and wait until it is over."""
-        for parts in (columns, numbers, keys, tag_batches):
-            parts.clear()  # A read may be tried again.
-        count = 0
-        for batch in _batches(db, query):
-            for column in batch.all_columns(selected(batch.all_paths(), asked)):
-                placed = Column(column.field, column.positions + count, column.extents.copy())
-                columns.setdefault(column.field.path, []).append(placed)
-            numbers.append(np.array(batch.numbers, np.int64))
-            keys.append(Texts.of(batch.keys))
-            tag_batches.append(batch.only_tags())
-            count += len(batch)
-        partition = reads.partition(db, query.partition)
-        return reads.version(db), shapes.seen(reads.within(db), partition, columns)
-
-    version, seen = handle.read(read)
+    version, seen, pages = handle.read(_read, query)  # Filters are users' code, so they come after.
+    keys = Texts.concatenated([page.keys for page in pages])
+    _check_keys(query, keys)
+    paths = {path: None for page in pages for path in page.fields}
+    fields = {path: FieldExtents.concatenated([p.field(path) for p in pages]) for path in paths}
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches = [np.zeros(0, bool)]
-    while tag_batches:
-        batch = tag_batches.pop(0)
-        match = np.ones(len(batch), bool)
-        opened = tagging.opened_where_possible(batch.tags, handle.options) if query.tests else []
-        for test in query.tests:
-            match[match] = [bool(test(opened[at])) for at in np.flatnonzero(match).tolist()]
+    while pages:
+        batch = pages.pop(0).tags
+        matches.append(_matching(batch, query, handle))
         for name, texts in values.items():
             texts.append(Texts.of(tags.value_texts(batch.tags, name)))
-        matches.append(match)
-    count = sum(map(len, numbers))
-    everything = Selection(
-        query.partition,
-        version,
-        seen,
-        Texts.concatenated(keys),
-        {path: FieldExtents.of(parts, count) for path, parts in columns.items()},
-        {name: Texts.concatenated(texts) for name, texts in values.items()},
-    )
-    order = _in_order(everything, query, numbers)
-    chosen = everything.take(order[np.concatenate(matches)[order]])
+    tag_texts = {name: Texts.concatenated(texts) for name, texts in values.items()}
+    everything = Selection(query.partition, version, seen, keys, fields, tag_texts)
+    chosen = everything.where(np.concatenate(matches))
     return _complete(chosen, query) if query.skip_missing else chosen
 
 
-def _in_order(everything: Selection, query: Query, numbers: list[Ints]) -> Ints:
-    """First-put order, or that of the keys asked for, each as often as it was asked."""
-    order = np.concatenate([np.zeros(0, np.int64), *numbers]).argsort(kind="stable")
+def _matching(batch: Batch, query: Query, handle: Handle) -> NDArray[np.bool_]:
+    match = np.ones(len(batch), bool)
+    opened = tagging.opened_where_possible(batch.tags, handle.options) if query.tests else []
+    for test in query.tests:
+        match[match] = [bool(test(opened[at])) for at in np.flatnonzero(match).tolist()]
+    return match
+
+
+def _check_keys(query: Query, keys: Texts) -> None:
     if query.keys is None:
-        return order
-    present = everything.keys.at(order)
-    if absent := sorted(set(query.keys).difference(present)):
+        return
+    if absent := sorted(set(query.keys).difference(keys.at(np.arange(keys.size)))):
         if not query.skip_missing:
             raise keys_not_found(query.partition, absent, (), f"; {_SKIP_HINT}")
         log.warning(
             "tqlite: skipping %d keys that are not in partition %r", len(absent), query.partition
         )
-    return order[in_order_asked(query.keys, present)]
 
 
 def _complete(selection: Selection, query: Query) -> Selection:
@@ -249,7 +231,7 @@ def _complete(selection: Selection, query: Query) -> Selection:
     if causes:
         message = "tqlite: skipping %d samples of partition %r that lack %s"
         log.warning(message, (~whole).sum(), query.partition, " or ".join(causes))
-    return selection.take(np.flatnonzero(whole))
+    return selection.where(whole)
 
 
 def empty(query: Query, cause: Any) -> InvalidInputError:

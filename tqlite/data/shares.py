@@ -6,7 +6,6 @@ import itertools
 import logging
 from typing import Any
 
-import numpy as np
 from torch.utils.data import get_worker_info
 
 from tqlite.catalog import reads
@@ -21,11 +20,14 @@ from tqlite.data.ranks import Ranks
 from tqlite.data.selection import Selection, Snapshot, empty, select
 from tqlite.data.sources import Style
 from tqlite.data.views import Query
+from tqlite.disk import memory
 from tqlite.disk.locks import Pin
 from tqlite.engine.engine import Handle
 from tqlite.errors import InvalidInputError, SnapshotError
 
 log = logging.getLogger("tqlite")
+
+_MANY = 500_000  # Selecting that many samples frees tens of megabytes.
 
 # Ranks know a dataset by its number: among all that they made together, or for one made before they
 # could meet, among those that are like it.
@@ -60,10 +62,12 @@ def agreed_batcher(
             chosen = meeting.choose(Offer(count, selection.version))
             selection = _caught_up(handle, query, selection, chosen)
             count = min(len(selection), chosen.samples)
-        selection = selection.take(np.arange(count))
+        selection = selection.first(count)
         access = Access(handle.path, selection.segments(), unmapped=handle.options.verify)
     if wanted is not None and selection.snapshot() != wanted:
         raise changed("the snapshot", query.partition)
+    if count > _MANY:
+        memory.return_free_memory()
     return Batcher(selection, query.picks, access, style, handle.options.allow_pickle)
 
 

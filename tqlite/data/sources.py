@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tqlite.data.access import Access
-from tqlite.data.direct import DirectRows
+from tqlite.data.direct import DirectRows, Parts
 from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick
@@ -18,9 +18,10 @@ from tqlite.engine.reading import ValueReader
 from tqlite.errors import InvalidInputError, brief
 from tqlite.tensors import assemble, tagging
 from tqlite.tensors.assemble import SharedOffsets
-from tqlite.values import dtypes, lists, tags
+from tqlite.values import compact, dtypes, lists, tags
 from tqlite.values.batch import Column
-from tqlite.values.extents import Data, Ints, uniform
+from tqlite.values.compact import Compact
+from tqlite.values.extents import Data, Extents, Ints
 from tqlite.values.names import check_choice, shown
 from tqlite.values.schema import Field
 
@@ -42,9 +43,6 @@ class Style:
 
 class Source:
     """Values that have no layout: a batch of them is a list."""
-
-    lengths: Ints | None = None  # Of each row, if the rows are tensors with a dimension.
-    ragged = False
 
     def rows(self, positions: Ints) -> list[Any]:
         raise NotImplementedError
@@ -108,13 +106,12 @@ class NumberSource(Source):
 
 
 def _in_runs(source: Source, count: int, size: int) -> Iterator[list[Any]]:
-    for start in range(0, count, size):
-        yield source.rows(np.arange(start, min(count, start + size)))
+    return map(source.rows, compact.position_runs(count, size))
 
 
 def tag_source(texts: Texts, allow_pickle: bool) -> Source:
     general = TagSource(texts, allow_pickle)
-    return NumberSource.of(_in_runs(general, len(texts.bounds) - 1, _NUMBERS_A_RUN)) or general
+    return NumberSource.of(_in_runs(general, texts.size, _NUMBERS_A_RUN)) or general
 
 
 class _FieldSource(Source):
@@ -124,19 +121,19 @@ class _FieldSource(Source):
         self._selection, self._pick, self._access = selection, pick, access
         self._stored, self._allow_pickle = selection.fields[pick.path], allow_pickle
 
-    def _check_window(self, window: Window, shapes: Ints, rows: Ints | None = None) -> None:
-        name = shown(self._pick.path)
-        if not shapes.shape[1]:
+    def _check_window(self, window: Window, shapes: Compact, rows: Ints | None = None) -> None:
+        name, ndim = shown(self._pick.path), len(shapes.least)
+        if not ndim:
             raise _no_window(self._pick)
-        if window.by_dimension(shapes.shape[1]) is None:
+        if window.by_dimension(ndim) is None:
             raise InvalidInputError(
-                f"field {name!r} has rows of {shapes.shape[1]} dimensions, too few for the index "
+                f"field {name!r} has rows of {ndim} dimensions, too few for the index "
                 f"{brief(window)}; to choose several positions along one, give a list"
             )
-        if len(short := window.too_short(shapes)):
+        if len(short := np.flatnonzero(np.concatenate(list(map(window.too_short, shapes.runs()))))):
             key = self._selection.key(int(short[0] if rows is None else rows[short[0]]))
             raise InvalidInputError(
-                f"field {name!r} of key {brief(key)} has shape {shapes[short[0]].tolist()}, "
+                f"field {name!r} of key {brief(key)} has shape {shapes.at(short)[0].tolist()}, "
                 f"which is too short for the index {brief(window)} ({len(short)} rows are)"
             )
 
@@ -173,7 +170,7 @@ class MixedSource(_FieldSource):
         super().__init__(selection, pick, access, False)
         if pick.window is not None:
             for _, rows, extents in self._stored.columns(np.arange(len(selection))):
-                self._check_window(pick.window, extents.shapes, rows)
+                self._check_window(pick.window, Compact.of(extents.shapes), rows)
 
     def rows(self, positions: Ints) -> list[Any]:
         return self._each(positions, self._tensors)
@@ -191,50 +188,47 @@ class TensorSource(_FieldSource):
         pick: Pick,
         access: Access,
         field: Field,
-        whole: Ints,
+        whole: Compact,
         style: Style,
     ) -> None:
         super().__init__(selection, pick, access, False)
-        self._whole = self._shapes = whole
-        self._first: Ints | None = None  # Of each row's window, if that is in one piece.
-        if pick.window is not None:
-            self._check_window(pick.window, whole)
-            self._first, self._shapes = pick.window.starts(whole), pick.window.shapes(whole)
-        self._field = field._replace(ndim=self._shapes.shape[1])
+        self._shapes, window = whole, pick.window
+        if window is not None:
+            self._check_window(window, whole)
+            self._shapes = Compact.joined(map(window.shapes, whole.runs()))
+        self.ndim, self.ragged = len(self._shapes.least), not self._shapes.alike
+        self._field = field._replace(ndim=self.ndim)
+        extremes = np.stack([self._shapes.least, self._shapes.most])
         self._form = assemble.choose_form(
-            self._field, self._shapes, style.layout, style.pad_value, selection.shapes, pick.name
+            self._field, extremes, style.layout, style.pad_value, selection.shapes, pick.name
         )
-        self.ragged = not uniform(self._shapes)
-        if self.ragged:
-            self._shapes = np.ascontiguousarray(self._shapes)
-        else:
-            self._shapes = np.broadcast_to(self._shapes[0].copy(), self._shapes.shape)
-        if self._field.ndim:
-            self.lengths = self._shapes[:, self._form.dimension]
+        self._in_one_piece = self._stored.kind is None and (window is None or window.is_one_piece)
         self._direct: DirectRows | None = None
         self._located = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_direct": None, "_located": False}
 
-    def _starts(self, rows: Any) -> Ints:
-        """The byte of each value at which its window begins, for one that is in one piece."""
-        assert self._first is not None
-        return self._first[rows] * self._whole[rows, 1:].prod(1) * self._field.itemsize
+    def lengths(self, positions: Ints) -> Ints:
+        return np.ascontiguousarray(self._shapes.at(positions)[:, self._form.dimension])
 
     def _sizes_of(self, shapes: Ints) -> Ints:
         counts = shapes[:, 0] if self._field.ndim == 1 else shapes.prod(1)
         return counts * self._field.itemsize
 
+    def _parts(self, extents: Extents) -> Parts:
+        """The bytes of each value that are delivered, if they are in one piece."""
+        window, whole = self._pick.window, extents.shapes
+        if window is None:
+            return Parts(None, self._sizes_of(whole))
+        starts = window.starts(whole) * whole[:, 1:].prod(1) * self._field.itemsize
+        return Parts(starts, self._sizes_of(window.shapes(whole)))
+
     def locate(self) -> None:
         """Find each row in the mappings, if it is stored as it is delivered."""
-        extents, whole = self._stored.extents[0], self._pick.window is None
-        compressed = (extents.sizes < extents.raw_sizes(self._field.itemsize)).any()
-        mapped = self._access.mapped() if self._access.direct else None
-        if mapped and self._stored.kind is None and not compressed:
-            if whole or self._first is not None:
-                starts = None if whole else self._starts(slice(None))
-                self._direct = DirectRows.of(mapped, extents, starts, self._sizes_of(self._shapes))
+        if self._in_one_piece and (mapped := self._access.lasting_mappings()):
+            runs = ((extents, self._parts(extents)) for _, extents in self._stored.runs())
+            self._direct = DirectRows.of(mapped, runs, self._stored.size, self._field.itemsize)
         self._located = True
 
     def _data(self, positions: Ints, shapes: Ints) -> Data:
@@ -245,36 +239,29 @@ class TensorSource(_FieldSource):
             data = direct.copy(positions, self._sizes_of(shapes) if self.ragged else None)
             if data is not None:
                 return data
-        data = self._read(positions, shapes)
+        data = self._read(positions)
         if direct:
             direct.learn(positions, self._sizes_of(shapes), data)
         return data
 
-    def _read(self, positions: Ints, shapes: Ints) -> Data:
-        whole = self._pick.window is None
-        if self._stored.kind is not None or not (whole or self._first is not None):
+    def _read(self, positions: Ints) -> Data:
+        if not self._in_one_piece:
             return self._joined(self._each(positions, self._cut))
         [column], reader = self._stored.columns(positions), self._reader(positions)
-        if whole:
+        starts, sizes = self._parts(column.extents)
+        if starts is None:
             return reader.read(column, lambda _, data: data)
-        return reader.read_parts(column, self._starts(positions), self._sizes_of(shapes))
+        return reader.read_parts(column, starts, sizes)
 
     def _joined(self, rows: Iterable[Any]) -> Data:
         return lists.joined(rows, dtypes.in_torch(self._field.dtype, self._field.itemsize)[1])
 
-    def _shapes_at(self, positions: Ints) -> Ints:
-        if self.ragged:
-            return self._shapes.take(positions, 0)
-        alike = self._shapes[: len(positions)]
-        # Repeated rows can outnumber the selection.
-        return alike if len(alike) == len(positions) else self._shapes[positions]
-
     def rows(self, positions: Ints) -> list[Any]:
-        shapes = self._shapes_at(positions)
+        shapes = self._shapes.at(positions)
         return assemble.tensors(self._field, shapes, self._data(positions, shapes))
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
-        shapes = self._shapes_at(positions)
+        shapes = self._shapes.at(positions)
         return self._form.build(shapes, self._data(positions, shapes), offsets)
 
 
@@ -325,7 +312,9 @@ def _list_source(
         map(survey.add, _in_runs(objects, len(selection), _LISTS_A_RUN))
     )
     if numeric and (field := survey.field(pick.path)):
-        return ListSource(selection, pick, access, field, np.array(survey.shapes), style)
+        return ListSource(
+            selection, pick, access, field, Compact.of(np.array(survey.shapes, np.int64)), style
+        )
     if pick.window is not None:
         raise _no_window(pick)
     if numeric and not survey.all_empty:

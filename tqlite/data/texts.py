@@ -5,33 +5,43 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tqlite.values import compact
+from tqlite.values.compact import Array
 from tqlite.values.extents import Ints
 
 
 class Texts(NamedTuple):
     joined: str
-    bounds: Ints
+    bounds: Array
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Texts":
-        return cls._measured("".join(texts), np.fromiter(map(len, texts), np.int64, len(texts)))
+        made = cls._unmeasured("".join(texts), len(texts))
+        np.fromiter(map(len, texts), np.int64, len(texts)).cumsum(out=made.bounds[1:])
+        return made
 
     @classmethod
     def concatenated(cls, parts: Sequence["Texts"]) -> "Texts":
-        lengths = [np.zeros(0, np.int64), *(np.diff(part.bounds) for part in parts)]
-        return cls._measured("".join(part.joined for part in parts), np.concatenate(lengths))
+        joined = "".join(part.joined for part in parts)
+        made, end = cls._unmeasured(joined, sum(part.size for part in parts)), 0
+        for part in parts:
+            start, end = end, end + part.size
+            made.bounds[start + 1 : end + 1] = part.bounds[1:]
+            made.bounds[start + 1 : end + 1] += made.bounds[start]
+        return made
 
     @classmethod
-    def _measured(cls, joined: str, lengths: Ints) -> "Texts":
-        bounds = np.zeros(len(lengths) + 1, np.int64)
-        lengths.cumsum(out=bounds[1:])
-        return cls(joined, bounds)
+    def _unmeasured(cls, joined: str, count: int) -> "Texts":
+        return cls(joined, np.zeros(count + 1, compact.index_type(len(joined))))
+
+    @property
+    def size(self) -> int:
+        return len(self.bounds) - 1
 
     def at(self, positions: Ints | Sequence[int]) -> list[str]:
         starts, ends = self.bounds[:-1][positions].tolist(), self.bounds[1:][positions].tolist()
         return [self.joined[start:end] for start, end in zip(starts, ends, strict=True)]
 
     def take(self, positions: Ints) -> "Texts":
-        step = 1 << 16
-        runs = (positions[at : at + step] for at in range(0, len(positions), step))
+        runs = (positions[rows] for rows in compact.runs(len(positions)))
         return Texts.concatenated([Texts.of(self.at(run)) for run in runs])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqlite.errors import InvalidTypeError, brief
-from tqlite.values.extents import Ints
+from tqlite.values.extents import Ints, uniform
 
 Index = int | slice | list[int]  # Along one dimension.
 
@@ -59,12 +59,12 @@ class Window:
         assert indexes is not None  # Datasets check their windows as they are made.
         return indexes
 
-    def too_short(self, shapes: Ints) -> Ints:
-        """The rows that it does not fit."""
+    def too_short(self, shapes: Ints) -> NDArray[np.bool_]:
+        """For each row, whether it does not fit."""
         short = np.zeros(len(shapes), bool)
         for dimension, index in self._indexes(shapes.shape[1]).items():
             short |= shapes[:, dimension] < _needed(index)
-        return np.flatnonzero(short)
+        return short
 
     def shapes(self, whole: Ints) -> Ints:
         """The shapes of the windows of rows with those shapes."""
@@ -76,16 +76,20 @@ class Window:
                 cut[:, dimension] = len(index)
         return np.delete(cut, [at for at, index in indexes.items() if isinstance(index, int)], 1)
 
-    def starts(self, whole: Ints) -> Ints | None:
-        """Where along each row's first dimension it starts, if it is one piece of the row."""
+    @property
+    def is_one_piece(self) -> bool:
+        """Whether its elements follow each other in the row."""
         [index, *others] = self.parts
-        if others or index is ... or isinstance(index, list):
-            return None
-        if isinstance(index, int):
-            return index % whole[:, 0]
-        if index.step not in (None, 1):
-            return None
-        return _of_each_range(whole[:, 0], index, operator.attrgetter("start"))
+        plain = isinstance(index, int) or (isinstance(index, slice) and index.step in (None, 1))
+        return plain and not others
+
+    def starts(self, whole: Ints) -> Ints:
+        """Where along each row's first dimension it starts, if it is one piece."""
+        [index] = self.parts
+        if isinstance(index, slice):
+            return _of_each_range(whole[:, 0], index, operator.attrgetter("start"))
+        assert isinstance(index, int)
+        return index % whole[:, 0]
 
     def of(self, row: NDArray[Any]) -> NDArray[Any]:
         """A copy. Each list chooses along its own dimension, whatever the other indexes are."""
@@ -136,5 +140,7 @@ def _needed(index: Index) -> int:
 
 
 def _of_each_range(lengths: Ints, index: slice, measure: Any) -> Ints:
+    if uniform(lengths):
+        return np.full(len(lengths), measure(range(lengths[0])[index]))
     distinct, each = np.unique(lengths, return_inverse=True)
     return np.array([measure(range(length)[index]) for length in distinct.tolist()])[each]

@@ -25,7 +25,6 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SHORT, _WIDEST_WINDOW = 512, 1 << 14
-_NOWHERE = np.zeros(0, np.int64)
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
 
@@ -67,6 +66,12 @@ def check_room(length: int) -> None:
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
 
 
+def return_free_memory() -> None:
+    """glibc keeps small blocks that were freed, and for the thread that made them alone."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def map_file(path: str, length: int, access: int = mmap.ACCESS_READ) -> Data:
     """The file's bytes, as an array that keeps them mapped."""
     return np.asarray(MappedFile(path, length, access))
@@ -98,6 +103,10 @@ class MappedSegments:
         if not 0 <= offset < offset + size <= file_size:
             raise truncated(path)
         return mapping.data[offset : offset + size]
+
+    def room_for(self, count: int) -> "Located":
+        """For that many ranges, which it must be filled with."""
+        return Located([], np.zeros(count, np.int64))
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
         if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.
@@ -133,36 +142,61 @@ class Located:
     def __init__(self, mappings: list[Data], places: Ints) -> None:
         self._mappings, self._places = mappings, places
 
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def fill(self, start: int, part: "Located") -> None:
+        """Take over the ranges of another, as those from `start` on."""
+        known = {id(mapping): number for number, mapping in enumerate(self._mappings)}
+        numbers = [known.setdefault(id(mapping), len(known)) for mapping in part._mappings]
+        self._mappings += [
+            mapping
+            for number, mapping in zip(numbers, part._mappings, strict=True)
+            if number >= len(self._mappings)
+        ]
+        files = np.take(numbers or [0], part._places >> FILE_BITS)
+        self._places[start : start + len(part)] = files << FILE_BITS | part._places & OFFSET_MASK
+
     @functools.cached_property
     def _views(self) -> list[memoryview]:
         return [mapping.data for mapping in self._mappings] or [memoryview(b"")]
 
-    def _copy(self, starts: Ints, sizes: Ints, watcher: Watcher) -> Data:
-        offsets, views = starts & OFFSET_MASK, self._views
-        ends = (offsets + sizes).tolist()
-        spans = zip((starts >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
-        parts = [views[file][start:end] for file, start, end in spans]
-        return joined(parts, int(sizes.sum()), watcher)
+    @functools.cached_property
+    def _shifts(self) -> Ints:
+        """What turns a place in each mapping into its address."""
+        starts = np.array([_address(mapping) for mapping in self._mappings] or [0]) - _ORIGIN
+        return starts - (np.arange(len(starts)) << FILE_BITS)
+
+    def _addresses(self, places: Ints) -> Ints:
+        if len(self._mappings) == 1:
+            return places + (_address(self._mappings[0]) - _ORIGIN)
+        return places + self._shifts.take(places >> FILE_BITS)
 
     def copy_all(self, sizes: Ints, watcher: Watcher = None) -> Data:
         """Those that follow each other are copied as one."""
         if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
-            return self.of_equal_size(int(sizes[0])).copy()
+            return self._copy_alike(self._places, int(sizes[0]))
         return self._copy(*runs(self._places, sizes), watcher)
 
-    def copy_some(self, positions: Ints, sizes: Ints, watcher: Watcher) -> Data:
-        return self._copy(self._places.take(positions), sizes, watcher)
+    def copy_some(self, positions: Ints, sizes: Ints | int, watcher: Watcher) -> Data:
+        places = self._places.take(positions)
+        if not isinstance(sizes, int):
+            return self._copy(places, sizes, watcher)
+        if _suits_windows(sizes, len(places)):
+            return self._copy_alike(places, sizes)
+        return self._copy(places, np.full(len(places), sizes), watcher)
 
-    def of_equal_size(self, size: int) -> "Windows":
-        bases = [_address(mapping) - _ORIGIN for mapping in self._mappings]
-        if len(bases) <= 1:
-            addresses = self._places + sum(bases)
-        else:
-            addresses = np.take(bases, self._places >> FILE_BITS) + (self._places & OFFSET_MASK)
-        # Short rows never need their places again, which would double a dataset's memory for them.
-        return Windows(
-            Located(self._mappings, _NOWHERE) if 0 < size < _SHORT else self, addresses, size
-        )
+    def _copy_alike(self, places: Ints, size: int) -> Data:
+        """Short rows of one size are copied by address, in one NumPy call, from any number of
+        mappings. That is over twice as fast as joining them."""
+        return _all_memory(size)[self._addresses(places)].view(np.uint8)
+
+    def _copy(self, places: Ints, sizes: Ints, watcher: Watcher) -> Data:
+        offsets, views = places & OFFSET_MASK, self._views
+        ends = (offsets + sizes).tolist()
+        spans = zip((places >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
+        parts = [views[file][start:end] for file, start, end in spans]
+        return joined(parts, int(sizes.sum()), watcher)
 
 
 def _address(data: Data) -> int:
@@ -172,22 +206,6 @@ def _address(data: Data) -> int:
 def cut_out(data: Data, starts: Ints, sizes: Ints) -> Data:
     """Ranges that lie inside an array, back to back in a new one."""
     return Located([data], starts).copy_all(sizes)
-
-
-class Windows:
-    """Short rows of one size, copied by address in one NumPy call, from any number of mappings.
-    That is over twice as fast as joining them. For ragged rows, addresses would gain nothing."""
-
-    def __init__(self, located: Located, addresses: Ints, size: int) -> None:
-        self._located = located  # It keeps the addresses mapped.
-        self._addresses, self._size = addresses, size
-
-    def copy(self, positions: Ints | None = None, watcher: Watcher = None) -> Data:
-        if positions is None:
-            return _all_memory(self._size)[self._addresses].view(np.uint8)
-        if _suits_windows(self._size, len(positions)):
-            return _all_memory(self._size)[self._addresses.take(positions)].view(np.uint8)
-        return self._located.copy_some(positions, np.full(len(positions), self._size), watcher)
 
 
 def _suits_windows(size: int, count: int) -> bool:

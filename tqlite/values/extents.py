@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqlite.errors import DamagedError
+from tqlite.values.compact import Compact
 
 Ints = NDArray[np.int64]
 Data = NDArray[np.uint8]
@@ -52,8 +53,13 @@ class Extents:
         """Faster than indexing, for extents that have an array of their own."""
         return Extents(self._words.take(positions, 0))
 
-    def copy(self) -> "Extents":
-        return Extents(self._words.copy())
+    def compacted(self) -> Compact:
+        """By halves of words, since most of those are the same in all rows, or nearly so."""
+        return Compact.of(self._words.view(np.int32))
+
+    @classmethod
+    def among(cls, compacted: Compact, rows: Ints | slice) -> "Extents":
+        return cls(compacted.at(rows).view(np.int64))
 
     @property
     def segments(self) -> Ints:
@@ -62,9 +68,6 @@ class Extents:
     @property
     def checksums(self) -> Ints:
         return self._words[:, _HEAD] & _CHECKSUM_MASK
-
-    def checksums_at(self, positions: Ints) -> Ints:
-        return self._words[:, _HEAD][positions] & _CHECKSUM_MASK
 
     @property
     def offsets(self) -> Ints:
