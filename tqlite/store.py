@@ -626,7 +626,7 @@ class Store:
         with_keys: bool = False,
         with_lengths: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
-        shuffle: bool = False,
+        shuffle: bool | Literal["blocks"] = False,
         seed: int = 0,
         tail: Literal["even", "drop", "exact"] = "even",
         rank: int | None = None,
@@ -645,10 +645,11 @@ class Store:
         alike and makes the others jagged; "padded" fills them with `pad_value`. `with_keys` adds
         "_key", `with_lengths` adds "_lengths", and `transform` is applied to each item last.
 
-        Who gets what: with `shuffle`, each epoch has an order of its own, from `seed`. Epochs are
-        divided among `DataLoader` workers and among the ranks, which it finds out unless given
-        `rank` and `world_size`. `tail="even"` gives all ranks the same number of steps, "drop"
-        leaves out what does not fill a step, and "exact" yields each sample once, in any number.
+        Who gets what: with `shuffle`, each epoch has an order of its own, from `seed`; "blocks"
+        keeps neighbours near each other, for data larger than memory. Epochs are divided among
+        `DataLoader` workers and among the ranks, which it finds out unless given `rank` and
+        `world_size`. `tail="even"` gives all ranks the same number of steps, "drop" leaves out what
+        does not fill a step, and "exact" yields each sample once, in any number.
 
         >>> DataLoader(store.dataset("train", batch_size=32, shuffle=True), batch_size=None)
         """
@@ -662,7 +663,7 @@ class Store:
             )
             style = sources.Style(layout, pad_value, with_keys, with_lengths, bool(max_tokens))
             sharding = order.Sharding(these_ranks.world_size, batch_size, max_tokens, tail)
-            shuffling = order.Shuffle(bool(shuffle), seed)
+            shuffling = order.Shuffle(shuffle, seed)
             wanted = None if snapshot is None else selection.Snapshot(*snapshot)
             batcher = shares.agreed_batcher(self._handle, query, style, wanted, meeting)
             share = shares.Share(batcher, sharding, shuffling, these_ranks, meeting)

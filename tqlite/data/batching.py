@@ -69,7 +69,7 @@ class Batcher:
         is_flat = all(len(name) == 1 for name in self._names)
         self._flat = [name[0] for name in self._names] if is_flat else None
         self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
-        total = selection.raw_bytes()
+        total = self.raw_bytes = selection.raw_bytes()
         rows_that_fit = _READ_AHEAD_BYTES * len(selection) // max(1, total)
         self.read_ahead = max(1, min(_READ_AHEAD_ROWS, rows_that_fit))
 

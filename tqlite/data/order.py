@@ -7,11 +7,13 @@ after any number of steps the ranks together have consumed the start of the list
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tqlite.values.compact import Array, index_type
+from tqlite.data import blocks
+from tqlite.errors import InvalidInputError, brief
+from tqlite.values.compact import Array, index_type, spans
 from tqlite.values.names import check_choice, check_count
 
 TAILS = ("even", "drop", "exact")
@@ -39,18 +41,29 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Shuffle:
-    on: bool
+    on: bool | Literal["blocks"]
     seed: int
 
     def __post_init__(self) -> None:
+        if isinstance(self.on, str) and not self.by_blocks:
+            raise InvalidInputError(
+                f"shuffle must be True, False or 'blocks', not {brief(self.on)}"
+            )
+        object.__setattr__(self, "on", "blocks" if self.by_blocks else bool(self.on))
         object.__setattr__(self, "seed", check_count("seed", self.seed, -(1 << 63)))
+
+    @property
+    def by_blocks(self) -> bool:
+        return isinstance(self.on, str) and self.on == "blocks"
+
+    def random(self, epoch: int, use: int) -> np.random.RandomState:
+        """RandomState's stream is fixed for good, so a saved state outlives NumPy versions."""
+        return np.random.RandomState([*_halves(self.seed), *_halves(epoch), use])
 
     def permutation(self, count: int, epoch: int, use: int = 0) -> Array:
         order = np.arange(count, dtype=index_type(count))
         if self.on:
-            # RandomState's stream is fixed for good, so a saved state outlives NumPy versions.
-            words = [*_halves(self.seed), *_halves(epoch), use]
-            np.random.RandomState(words).shuffle(order)
+            self.random(epoch, use).shuffle(order)
         return order
 
 
@@ -67,6 +80,13 @@ class Plan(NamedTuple):
     def batches(self, rank: int) -> range:
         return range(rank, len(self.bounds) - 1, self.world_size)
 
+    def rows_of(self, rank: int, steps: Array) -> tuple[Array, Array]:
+        """Those of some of a rank's batches, back to back, and how many each has."""
+        batches = rank + self.world_size * steps
+        starts = self.bounds[batches]
+        sizes = self.bounds[batches + 1] - starts
+        return self.order[spans(starts, sizes)].astype(np.int64), sizes
+
     def after(self, steps: int) -> Array:
         """The samples that no rank has seen once each has taken `steps` steps."""
         taken = min(steps * self.world_size, len(self.bounds) - 1)
@@ -80,33 +100,105 @@ def plan_epoch(
     epoch: int,
     sharding: Sharding,
     history: Sequence[tuple[Sharding, int]] = (),
+    block_size: int = 1,
 ) -> Plan:
     """The batches of an epoch, less the steps that were taken under the shardings in `history`."""
-    rows = shuffle.permutation(count, epoch)
-    for use, (earlier, steps) in enumerate(history, 1):
-        rows = _plan(rows, lengths, earlier, shuffle, epoch, use).after(steps)
-    return _plan(rows, lengths, sharding, shuffle, epoch, len(history) + 1)
-
-
-def _plan(
-    rows: Array, lengths: Array | None, sharding: Sharding, shuffle: Shuffle, epoch: int, use: int
-) -> Plan:
-    world, count = sharding.world_size, len(rows)
-    if sharding.max_tokens is None or not count:
-        sizes = _fixed_sizes(count, sharding.batch_size or 1, world, sharding.tail)
+    if shuffle.by_blocks:
+        planner: _Planner = _BlockPlanner(count, lengths, shuffle, epoch, block_size)
     else:
-        assert lengths is not None
-        batches = _bucketed(rows, lengths, sharding.max_tokens, sharding.batch_size or count)
-        batches = [batches[at] for at in shuffle.permutation(len(batches), epoch, use)]
+        planner = _Planner(count, lengths, shuffle, epoch)
+    rows = planner.all_rows()
+    for use, (earlier, steps) in enumerate(history, 1):
+        rows = planner.reordered(planner.plan(rows, earlier, use).after(steps))
+    return planner.plan(rows, sharding, len(history) + 1)
+
+
+Batches = tuple[Array, Array]  # Their rows, back to back, and their sizes.
+
+
+@dataclass
+class _Planner:
+    """`use` numbers the plans of one epoch, so that each has random numbers of its own."""
+
+    count: int
+    lengths: Array | None
+    shuffle: Shuffle
+    epoch: int
+
+    def all_rows(self) -> Array:
+        return self.shuffle.permutation(self.count, self.epoch)
+
+    def reordered(self, left_over: Array) -> Array:
+        return left_over
+
+    def plan(self, rows: Array, sharding: Sharding, use: int) -> Plan:
+        world, count = sharding.world_size, len(rows)
+        by_count = sharding.max_tokens is None or not count
+        rows, sizes = (self.by_count if by_count else self.by_tokens)(rows, sharding, use)
+        if sharding.tail == "even" and (short := -len(sizes) % world):
+            rows = np.concatenate([rows, np.resize(rows[:short], short)])
+            sizes = np.concatenate([sizes, np.ones(short, sizes.dtype)])
+        bounds = np.zeros(len(sizes) + 1, index_type(len(rows)))
+        np.cumsum(sizes, dtype=bounds.dtype, out=bounds[1:])
+        return Plan(rows, bounds, count, world)
+
+    def by_count(self, rows: Array, sharding: Sharding, use: int) -> Batches:
+        size = sharding.batch_size or 1
+        return rows, _fixed_sizes(len(rows), size, sharding.world_size, sharding.tail)
+
+    def by_tokens(self, rows: Array, sharding: Sharding, use: int) -> Batches:
+        batches, world = self.token_batches(rows, sharding, use), sharding.world_size
         rows, sizes = np.concatenate(batches), np.array([len(batch) for batch in batches])
         whole_steps = len(sizes) // world * world
-        sizes = sizes[:whole_steps] if sharding.tail == "drop" else _split(sizes, world)
-    if sharding.tail == "even" and (short := -len(sizes) % world):
-        rows = np.concatenate([rows, np.resize(rows[:short], short)])
-        sizes = np.concatenate([sizes, np.ones(short, sizes.dtype)])
-    bounds = np.zeros(len(sizes) + 1, index_type(len(rows)))
-    np.cumsum(sizes, dtype=bounds.dtype, out=bounds[1:])
-    return Plan(rows, bounds, count, world)
+        return rows, sizes[:whole_steps] if sharding.tail == "drop" else _split(sizes, world)
+
+    def token_batches(self, rows: Array, sharding: Sharding, use: int) -> list[Array]:
+        batches = self.bucketed(rows, sharding)
+        return [batches[at] for at in self.shuffle.permutation(len(batches), self.epoch, use)]
+
+    def bucketed(self, rows: Array, sharding: Sharding) -> list[Array]:
+        assert self.lengths is not None
+        assert sharding.max_tokens is not None
+        return _bucketed(rows, self.lengths, sharding.max_tokens, sharding.batch_size or len(rows))
+
+
+@dataclass
+class _BlockPlanner(_Planner):
+    block_size: int
+
+    def all_rows(self) -> Array:
+        sequence = self.shuffle.permutation(-(-self.count // self.block_size), self.epoch)
+        return blocks.members(sequence.astype(index_type(self.count)), self.block_size, self.count)
+
+    def reordered(self, left_over: Array) -> Array:
+        is_left, rows = np.zeros(self.count, bool), self.all_rows()
+        is_left[left_over] = True
+        return rows[is_left[rows]]
+
+    def by_count(self, rows: Array, sharding: Sharding, use: int) -> Batches:
+        (_, sizes), world = super().by_count(rows, sharding, use), sharding.world_size
+        used, dropped = np.split(rows, [sizes.sum()])
+        random = self.shuffle.random(self.epoch, use)
+        windows = blocks.shuffled_windows(used, self.block_size, world, random)
+        return blocks.dealt(np.concatenate([*windows, dropped]), sizes, world), sizes
+
+    def by_tokens(self, rows: Array, sharding: Sharding, use: int) -> Batches:
+        rows, sizes = super().by_tokens(rows, sharding, use)
+        sizes = blocks.in_turns(sizes, sharding.world_size)
+        return blocks.dealt(rows, sizes, sharding.world_size), sizes
+
+    def token_batches(self, rows: Array, sharding: Sharding, use: int) -> list[Array]:
+        assert self.lengths is not None
+        assert sharding.max_tokens is not None
+        # A row weighs what it takes of a batch, so that the ranks' stretches make as many batches.
+        lightest = sharding.max_tokens // (sharding.batch_size or sharding.max_tokens)
+        weights = np.maximum(self.lengths[rows], max(1, min(lightest, int(self.lengths.max()))))
+        random, world = self.shuffle.random(self.epoch, use), sharding.world_size
+        batches = []
+        for window in blocks.shuffled_windows(rows, self.block_size, world, random, weights):
+            some = self.bucketed(window, sharding)
+            batches += [some[at] for at in random.permutation(len(some))]
+        return batches
 
 
 def _fixed_sizes(count: int, size: int, world: int, tail: str) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tqlite.catalog import reads
-from tqlite.data import board, order
+from tqlite.data import blocks, board, order
 from tqlite.data.access import Access
 from tqlite.data.batching import Batcher
 from tqlite.data.callers import Caller
@@ -110,6 +110,7 @@ class Share:
         budget = self._sharding.max_tokens
         self._lengths = None if budget is None else batcher.token_lengths(budget)
         self.batcher = batcher
+        self.block_size = blocks.block_size(len(self), batcher.raw_bytes)
         self._snapshot: Snapshot | None = None
         self._planned: tuple[Any, Plan] | None = None
 
@@ -181,7 +182,9 @@ class Share:
             budgets = [s.max_tokens for s in (sharding, *dict(history)) if s.max_tokens]
             if lengths is None and budgets:
                 lengths = self.batcher.token_lengths(max(budgets))
-            plan = order.plan_epoch(len(self), lengths, self.shuffle, epoch, sharding, history)
+            plan = order.plan_epoch(
+                len(self), lengths, self.shuffle, epoch, sharding, history, self.block_size
+            )
             planned = self._planned = which, plan
         return planned[1]
 

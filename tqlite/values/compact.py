@@ -19,6 +19,13 @@ def position_runs(count: int, size: int = RUN) -> Iterator[Array]:
     return (np.arange(rows.start, rows.stop) for rows in runs(count, size))
 
 
+def spans(starts: Array, sizes: Array) -> Array:
+    """The positions in each of those spans, back to back."""
+    positions = (starts - (sizes.cumsum() - sizes)).repeat(sizes)
+    positions += np.arange(len(positions))
+    return positions
+
+
 def index_type(most: int) -> type[np.signedinteger[Any]]:
     return np.int32 if most < 1 << 31 else np.int64
 
