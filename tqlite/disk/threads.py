@@ -100,11 +100,11 @@ def start(work: Callable[..., T], *args: Any) -> Job[T]:
     return Job(functools.partial(work, *args)).start()
 
 
-def share(work: Callable[[Sequence[Any]], T], jobs: Sequence[Any]) -> list[T]:
-    """Run `work` on consecutive shares of `jobs`, the first of them in this thread.
+def share(work: Callable[[Sequence[Any]], T], jobs: Sequence[Any], count: int = COUNT) -> list[T]:
+    """Run `work` on `count` consecutive shares of `jobs`, the first of them in this thread.
 
     If that raises, the others finish unwatched, so a share must itself hold the memory it uses.
     """
-    step = -(-len(jobs) // COUNT)
+    step = -(-len(jobs) // count)
     others = [start(work, jobs[at : at + step]) for at in range(step, len(jobs), step)]
     return [work(jobs[:step]), *(other.result() for other in others)]
