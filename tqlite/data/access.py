@@ -33,23 +33,25 @@ class Access:
 
     def lasting_mappings(self) -> MappedSegments | None:
         """Those of all its segments, if it keeps them."""
-        return self._mapped if self.direct else None
+        return self._mapped
 
     def mapped(self) -> MappedSegments | None:
         """What to copy values from, or None to read them with `pread`."""
-        if self.direct:
-            return self._mapped
-        return None if self._unmapped else self.reader.mapped()
+        return self._mapped or (None if self._unmapped else self.reader.mapped(lasting=True))
+
+    def expect_scattered_reads(self) -> None:
+        if self._mapped:
+            self._mapped.advise_scattered()
 
     def hold(self) -> None:
         """Before any reading. It pins the segments in this process too, if that is a new one."""
         if self._identity is None:
             directory.claim(self.directory, create=False)
             self.reader = Reader(self.directory, local=mount_of(self.directory).local)
-            self.direct = (
-                self.reader.local and not self._unmapped and len(self.segments) <= MAX_MAPPED
-            )
-            self._mapped = self.reader.mapped()
+            self._mapped: MappedSegments | None = None
+            if len(self.segments) <= MAX_MAPPED and (mapped := self.mapped()):
+                self.reader.for_each(mapped.try_to_open, list(self.segments))
+                self._mapped = mapped
             self._identity = identity_of(self.directory)
         check_identity(self.directory, self._identity)
         if self._pid != os.getpid():
@@ -59,8 +61,11 @@ class Access:
     def check(self, some: Iterable[int] | None = None) -> None:
         """Raise if a segment is gone, or too short: touching its mapping would be a bus error."""
         self.hold()
-        for segment in self.segments if some is None else some:
-            if segment in self.segments and self.reader.size(segment) < self.segments[segment]:
+        segments = list(self.segments.keys() & (self.segments if some is None else some))
+        for segment, size in zip(
+            segments, self.reader.for_each(self.reader.size, segments), strict=True
+        ):
+            if size < self.segments[segment]:
                 raise DamagedError(
                     f"segment {segment} of the store at {self.directory!r} is truncated"
                 )

@@ -56,6 +56,10 @@ def borrow(size: int) -> tuple[NDArray[np.uint8], mmap.mmap]:
     return np.asarray(_Loan(block, size)), block
 
 
+def new_array(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8) if size < SMALLEST else borrow(size)[0]
+
+
 def release_if_idle() -> None:
     global _used_lately
     if not _used_lately:

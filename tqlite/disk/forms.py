@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tqlite.disk import checksums, compression, memory
 from tqlite.disk.checksums import LARGE, PAGE
+from tqlite.disk.prefetch import Ranges
 from tqlite.errors import DamagedError
 from tqlite.values.extents import Bytes, Data, Extents, Ints, slices, split_bytes
 
@@ -54,7 +55,7 @@ def has_page_sums(extents: Extents, itemsize: int) -> NDArray[np.bool_]:
 
 
 def whole_values(source: Copier, extents: Extents, itemsize: int) -> Data:
-    if len(extents) <= _FEW and isinstance(source, memory.MappedSegments):
+    if len(extents) <= _FEW and type(source) is memory.MappedSegments:
         if (data := _few_values(source, extents.each(itemsize))) is not None:
             return data
     raw_sizes = extents.raw_sizes(itemsize)
@@ -107,22 +108,42 @@ def parts_of_values(
     return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
+def _pages_around(
+    extents: Extents, itemsize: int, starts: Ints, sizes: Ints
+) -> tuple[Ints, Ranges, Ranges]:
+    """The number of each range's first page, where its pages lie, and where their sums do."""
+    raw_sizes, segments = extents.raw_sizes(itemsize), extents.segments
+    first = np.minimum(starts, raw_sizes - 1) // PAGE
+    last = np.maximum((starts + sizes - 1) // PAGE, first)
+    covered = np.minimum((last + 1) * PAGE, raw_sizes) - first * PAGE
+    sums_at = extents.offsets + raw_sizes + first * _SUM_SIZE
+    pages = Ranges(segments, extents.offsets + first * PAGE, covered)
+    return first, pages, Ranges(segments, sums_at, (last - first + 1) * _SUM_SIZE)
+
+
 def _parts_by_pages(
     source: Copier, extents: Extents, itemsize: int, starts: Ints, sizes: Ints
 ) -> Data:
-    raw_sizes, segments = extents.raw_sizes(itemsize), extents.segments
-    first_pages = np.minimum(starts, raw_sizes - 1) // PAGE
-    last_pages = np.maximum((starts + sizes - 1) // PAGE, first_pages)
-    covered = np.minimum((last_pages + 1) * PAGE, raw_sizes) - first_pages * PAGE
-    pages = source.copy(segments, extents.offsets + first_pages * PAGE, covered)
-    sums, counts = checksums.page_sums(pages, covered, first_pages)
-    sums_at = extents.offsets + raw_sizes + first_pages * _SUM_SIZE
-    if source.copy(segments, sums_at, counts * _SUM_SIZE).tobytes() != sums.tobytes():
+    first_pages, pages, stored_sums = _pages_around(extents, itemsize, starts, sizes)
+    data = source.copy(*pages)
+    sums, _ = checksums.page_sums(data, pages.sizes, first_pages)
+    if source.copy(*stored_sums).tobytes() != sums.tobytes():
         raise DamagedError(_MISMATCH)
-    return _cut_from_each(pages, covered, starts - first_pages * PAGE, sizes)
+    return _cut_from_each(data, pages.sizes, starts - first_pages * PAGE, sizes)
 
 
 def _cut_from_each(data: Data, whole_sizes: Ints, starts: Ints, sizes: Ints) -> Data:
     if sizes.tobytes() == whole_sizes.tobytes():
         return data
     return memory.cut_out(data, whole_sizes.cumsum() - whole_sizes + starts, sizes)
+
+
+def ranges_of_values(extents: Extents) -> Ranges:
+    return Ranges(extents.segments, extents.offsets, extents.sizes)
+
+
+def ranges_of_parts(extents: Extents, itemsize: int, starts: Ints, sizes: Ints) -> list[Ranges]:
+    """What `parts_of_values` reads."""
+    paged = has_page_sums(extents, itemsize)
+    _, *ranges = _pages_around(extents[paged], itemsize, starts[paged], sizes[paged])
+    return [*ranges, ranges_of_values(extents[~paged])]

@@ -1,5 +1,6 @@
-"""Mapped files, and copying scattered values out of them. No address leaves this module."""
+"""Mapped files, and copying scattered values out of them. Only `guarded` sees addresses too."""
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -22,8 +23,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
+ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SHORT, _WIDEST_WINDOW = 512, 1 << 14
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
@@ -92,6 +94,10 @@ class MappedSegments:
             file = self._files[segment] = self._open_segment(segment)
         return file
 
+    def try_to_open(self, segment: int) -> None:
+        with contextlib.suppress(OSError):  # The read that needs it will say why.
+            self._file(segment)
+
     def copy(self, segments: Ints, offsets: Ints, sizes: Ints, watcher: Watcher = None) -> Data:
         """Those ranges, back to back in a new array."""
         return self.locate(segments, offsets, sizes).copy_all(sizes, watcher)
@@ -106,13 +112,21 @@ class MappedSegments:
 
     def room_for(self, count: int) -> "Located":
         """For that many ranges, which it must be filled with."""
-        return Located([], np.zeros(count, np.int64))
+        return self._located([], np.zeros(count, np.int64))
+
+    def _located(self, mappings: list[Data], places: Ints) -> "Located":
+        return Located(mappings, places)
+
+    def advise_scattered(self) -> None:
+        """Keep the kernel from reading around a page that is missing."""
+        for mapping, _, _ in list(self._files.values()):
+            _libc.madvise(_address(mapping), len(mapping), mmap.MADV_RANDOM)
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
         if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.
             filled = sizes != 0
             if not filled.any():
-                return Located([], np.zeros(len(sizes), np.int64))
+                return self.room_for(len(sizes))
             segments = np.where(filled, segments, segments[filled.argmax()])
             offsets = offsets * filled
         places = offsets = np.ascontiguousarray(offsets)  # Or each `take` would copy them all.
@@ -129,7 +143,7 @@ class MappedSegments:
         outside = offsets | sizes | room | (room - sizes)  # Negative if any of them is.
         if outside.min() < 0:
             raise truncated(self._file(int(segments[outside.argmin()]))[2])
-        return Located([mapping for mapping, _, _ in opened], places)
+        return self._located([mapping for mapping, _, _ in opened], places)
 
 
 def truncated(path: str) -> DamagedError:
@@ -164,12 +178,12 @@ class Located:
     @functools.cached_property
     def _shifts(self) -> Ints:
         """What turns a place in each mapping into its address."""
-        starts = np.array([_address(mapping) for mapping in self._mappings] or [0]) - _ORIGIN
+        starts = np.array([_address(mapping) for mapping in self._mappings] or [0]) - ORIGIN
         return starts - (np.arange(len(starts)) << FILE_BITS)
 
     def _addresses(self, places: Ints) -> Ints:
         if len(self._mappings) == 1:
-            return places + (_address(self._mappings[0]) - _ORIGIN)
+            return places + (_address(self._mappings[0]) - ORIGIN)
         return places + self._shifts.take(places >> FILE_BITS)
 
     def copy_all(self, sizes: Ints, watcher: Watcher = None) -> Data:
@@ -215,7 +229,7 @@ def _suits_windows(size: int, count: int) -> bool:
 @functools.lru_cache(maxsize=256)
 def _all_memory(size: int) -> NDArray[np.void]:
     """Item `i` is the `size` bytes at address `i`. Never name it: a debugger would print it."""
-    space = memoryview((ctypes.c_char * (1 << 48)).from_address(_ORIGIN)).cast("B").toreadonly()
+    space = memoryview((ctypes.c_char * (1 << 48)).from_address(ORIGIN)).cast("B").toreadonly()
     return np.ndarray((len(space) - size,), f"V{size}", space, strides=(1,))
 
 

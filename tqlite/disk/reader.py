@@ -5,18 +5,23 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tqlite.disk import forms, memory
+from tqlite.disk import forms, guarded, memory, prefetch, threads
 from tqlite.disk.files import Descriptor, segment_path
+from tqlite.disk.guarded import GuardedSegments
 from tqlite.disk.memory import FILE_BITS, OFFSET_MASK, MappedSegments
 from tqlite.errors import DamagedError, SegmentMissingError
 from tqlite.values.extents import Data, Extents, Ints, split_bytes
 
+T = TypeVar("T")
+
 _MAX_MAPPINGS = 256
 _MAX_DESCRIPTORS = 32
+_FEW = 8
+_SLACK = 8  # What lies between the values of a field is mostly the other fields, which are next.
 _REMOTE_PAUSES = (0.0, 0.05, 0.3, 1.0)  # Another host's appends show once cached attributes expire.
 
 
@@ -31,9 +36,14 @@ class Reader:
         self._mappings: dict[int, Data] = {}
         self._descriptors: dict[int, Descriptor] = {}
 
-    def mapped(self) -> MappedSegments:
-        """For reads that belong together, and so need to measure each file only once."""
-        return MappedSegments(self._map)
+    def mapped(self, *, lasting: bool = False) -> MappedSegments | None:
+        """For reads that belong together, and so need to measure each file only once.
+
+        Mapping a file of a shared disk takes round trips, so only `lasting` readers do that.
+        """
+        if self.local:
+            return MappedSegments(self._map)
+        return GuardedSegments(self._map) if lasting and guarded.is_possible() else None
 
     def read(
         self,
@@ -45,7 +55,7 @@ class Reader:
     ) -> Data:
         """The raw bytes of the values, checked, back to back in a new array.
 
-        They are copied from `mapped`. Without it, and on a shared disk, they are read with `pread`.
+        They are copied from `mapped`, or where that is None or fails, read with `pread`.
         A `patient` read of a shared disk waits a moment for bytes that seem to be missing.
         """
         return self._with_copier(forms.whole_values, extents, (itemsize,), mapped, patient)
@@ -80,11 +90,11 @@ class Reader:
         mapped: MappedSegments | None,
         patient: bool,
     ) -> Data:
-        if mapped is not None and self.local:
+        if mapped is not None:
             try:
                 return read(mapped, extents, *args)
             except OSError as error:
-                if error.errno not in memory.CANNOT_MAP:
+                if self.local and error.errno not in memory.CANNOT_MAP:
                     raise
         for pause in _REMOTE_PAUSES if patient and not self.local else ():
             try:
@@ -134,23 +144,52 @@ class Reader:
         segments, offsets, sizes = segments[filled], offsets[filled], sizes[filled]
         distinct, indexes = np.unique(segments, return_inverse=True)
         # Before anything is allocated, so that a damaged size cannot ask for more than is on disk.
-        room = np.array(list(map(self.size, distinct.tolist())), np.int64)[indexes] - offsets
+        room = np.array(self.for_each(self.size, distinct.tolist()), np.int64)[indexes] - offsets
         outside = (offsets < 0) | (sizes < 0) | (sizes > room)
         if outside.any():
             raise self._truncated(int(segments[outside.argmax()]))
+        if not self.local:
+            self._fetch_if_cold(prefetch.Ranges(segments, offsets, sizes))
         out = np.empty(int(sizes.sum()), np.uint8)
         starts, sizes = memory.runs(offsets | (indexes << FILE_BITS), sizes)
-        targets = split_bytes(out.data, sizes.tolist())
-        for start, target in zip(starts.tolist(), targets, strict=True):
-            self._pread(int(distinct[start >> FILE_BITS]), start & OFFSET_MASK, target)
+        reads = zip(
+            distinct[starts >> FILE_BITS].tolist(),
+            (starts & OFFSET_MASK).tolist(),
+            split_bytes(out.data, sizes.tolist()),
+            strict=True,
+        )
+        if len(distinct) <= _MAX_DESCRIPTORS:
+            for read in reads:
+                self._pread(*read)
+        else:  # Each file is opened once.
+            self.for_each(lambda read: self._pread(*read), sorted(reads, key=lambda read: read[0]))
         return out
+
+    def for_each(self, work: Callable[[Any], T], jobs: Sequence[Any]) -> list[T]:
+        """For work that opens or measures files, each of which is a round trip on a shared disk."""
+        if self.local or len(jobs) <= _FEW:
+            return list(map(work, jobs))
+        shares = threads.share(lambda some: list(map(work, some)), jobs, prefetch.READERS)
+        return [result for share in shares for result in share]
+
+    def _fetch_if_cold(self, ranges: prefetch.Ranges) -> None:
+        if len(ranges.sizes) < _FEW:
+            if ranges.sizes.sum() < 2 * prefetch.PIECE:
+                return
+            ranges = ranges.in_pieces(0)
+        if prefetch.are_cold(self._descriptor, ranges, _FEW):
+            prefetch.fetch_now(self._descriptor, ranges, _SLACK)
+
+    def _descriptor(self, segment: int) -> Descriptor:
+        file = self._descriptors.get(segment)
+        if file is None:
+            file = Descriptor(segment_path(self.directory, segment))
+            _remember(self._descriptors, segment, file, _MAX_DESCRIPTORS)
+        return file
 
     def _pread(self, segment: int, offset: int, target: memoryview) -> None:
         try:
-            file = self._descriptors.get(segment)
-            if file is None:
-                file = Descriptor(segment_path(self.directory, segment))
-                _remember(self._descriptors, segment, file, _MAX_DESCRIPTORS)
+            file = self._descriptor(segment)
             while count := os.preadv(file.fd, [target], offset):
                 if count == len(target):
                     return
