@@ -10,14 +10,13 @@ from tqlite.data.access import Access
 from tqlite.data.selection import Selection
 from tqlite.data.sources import Source, Style, TensorSource, field_source, tag_source
 from tqlite.data.views import Pick
+from tqlite.disk.prefetch import Ranges
 from tqlite.errors import InvalidInputError, brief
 from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact
 from tqlite.values.extents import Ints
 from tqlite.values.names import FieldPath, nest, shown
 
-_READ_AHEAD_BYTES = 1 << 20
-_READ_AHEAD_ROWS = 256
 _FEW_SEGMENTS = 4
 
 
@@ -69,9 +68,11 @@ class Batcher:
         is_flat = all(len(name) == 1 for name in self._names)
         self._flat = [name[0] for name in self._names] if is_flat else None
         self._no_lengths = style.with_lengths and all(name[0] != "_lengths" for name in self._names)
-        total = self.raw_bytes = selection.raw_bytes()
-        rows_that_fit = _READ_AHEAD_BYTES * len(selection) // max(1, total)
-        self.read_ahead = max(1, min(_READ_AHEAD_ROWS, rows_that_fit))
+        self.raw_bytes = selection.raw_bytes()
+
+    def rows_in(self, size: int, most: int) -> int:
+        """How many rows make about that many bytes."""
+        return max(1, min(most, size * len(self.selection) // max(1, self.raw_bytes)))
 
     def first(self, count: int) -> "Batcher":
         if count >= len(self.selection):
@@ -92,6 +93,11 @@ class Batcher:
     def batch(self, positions: Ints) -> dict[str, Any]:
         offsets: SharedOffsets = {}
         return self._dict([source.batch(positions, offsets) for source in self._sources])
+
+    def ranges(self, positions: Ints) -> Ranges:
+        """What has to be read for those samples."""
+        parts = (part for _, source in self._fields for part in source.ranges(positions))
+        return Ranges.concatenated(parts)
 
     def check_segments(self, positions: Ints) -> None:
         """For reads that have no pass to begin with such a check."""

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from torch.utils import data
 
 from tqlite.data import workers
+from tqlite.data.ahead import Manner, ReadAhead
 from tqlite.data.batching import Batcher
 from tqlite.data.reading import Reading, Transform
 from tqlite.data.selection import Snapshot
 from tqlite.data.shares import Share
 from tqlite.errors import InvalidTypeError, NeverStopping, brief
+from tqlite.values.extents import Ints
 from tqlite.values.names import check_count
 
 
@@ -104,12 +107,22 @@ class Dataset(data.IterableDataset[Any]):
     def indexed(self) -> "Indexed":
         """A map-style view of all the samples, unshuffled and unsharded."""
         share = self._reading.share
-        return Indexed(share.batcher, None if share.batched else self._reading.transform)
+        transform = None if share.batched else self._reading.transform
+        return Indexed(share.batcher, transform, self.world_size)
 
 
 class Indexed(data.Dataset[Any]):
-    def __init__(self, batcher: Batcher, transform: Transform | None) -> None:
-        self._batcher, self._transform = batcher, transform
+    def __init__(self, batcher: Batcher, transform: Transform | None, world_size: int) -> None:
+        self._batcher, self._transform, self._world_size = batcher, transform, world_size
+        self._ahead: tuple[int, ReadAhead] | None = None  # With the process that it is of.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ahead": None}
+
+    def _fetch(self, positions: Ints) -> None:
+        if self._ahead is None or self._ahead[0] != os.getpid():
+            self._ahead = os.getpid(), ReadAhead(self._batcher, Manner(True, self._world_size))
+        self._ahead[1].fetch_now(positions)
 
     def __len__(self) -> int:
         return len(self._batcher.selection)
@@ -129,5 +142,6 @@ class Indexed(data.Dataset[Any]):
             raise IndexError(f"index out of range for a dataset of {count} samples")
         positions = positions % count
         self._batcher.check_segments(positions)
+        self._fetch(positions)
         samples = self._batcher.samples(positions)
         return samples if self._transform is None else list(map(self._transform, samples))

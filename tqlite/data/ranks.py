@@ -22,6 +22,17 @@ def from_environment() -> tuple[int, int] | None:
         raise InvalidInputError(f"RANK and WORLD_SIZE must be integers: {error}") from None
 
 
+def on_this_host(world_size: int) -> int:
+    """How many of the ranks run here, at least, as far as their launcher says."""
+
+    def number(name: str) -> int:
+        value = os.environ.get(name, "")
+        return int(value) if value.isdecimal() else 0
+
+    sizes = map(number, ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"))
+    return min(world_size, max(number("LOCAL_RANK") + 1, *sizes))
+
+
 class Ranks:
     """What was given, else the process group's, else the environment's, else rank 0 of 1."""
 

@@ -1,22 +1,30 @@
 """Reading a share pass by pass: here, in a `Loader`'s threads, or in `DataLoader` workers."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from tqlite.data import callers, passes
+from tqlite.data import ahead, callers, passes
+from tqlite.data.ahead import Manner, ReadAhead, Stretch
 from tqlite.data.callers import Caller
 from tqlite.data.passes import Cursor, Passes, Start, Turns
 from tqlite.data.shares import Share
 from tqlite.errors import SnapshotError
+from tqlite.values import compact
+from tqlite.values.extents import Ints, split_bytes
 
 if TYPE_CHECKING:
     from tqlite.data.workers import WorkersEnd
 
+log = logging.getLogger("tqlite")
+
 Transform = Callable[[Any], Any]
+
+_BYTES_AT_ONCE, _SAMPLES_AT_ONCE = 1 << 20, 256  # Of samples that are yielded one by one.
 
 _REMEDIES = {
     "DataLoader workers": "use torchdata's StatefulDataLoader or tqlite.Loader, and save its state",
@@ -30,6 +38,7 @@ class Reading:
     def __init__(self, share: Share, transform: Transform | None) -> None:
         self.share, self.transform, self.passes = share, transform, Passes()
         self.workers_end: WorkersEnd | None = None  # For the workers that are started next.
+        self._advised = False
 
     def _in_worker(self) -> "WorkersEnd | None":
         """In a worker, catch up with the loader's process, and return the link to it."""
@@ -107,25 +116,52 @@ class Reading:
 
     def items(self, cursor: Cursor, caller: Caller, lane: int = 0, lanes: int = 1) -> Iterator[Any]:
         """What is left from the cursor on; with several `lanes`, every so many items of that."""
-        plan = self.share.plan(cursor.epoch, cursor.history, cursor.sharding)
-        step_count, batcher = self.share.step_count(cursor, caller), self.share.batcher
-        span = lanes * batcher.read_ahead
+        batcher = self.share.batcher
+        stretches = self._cached_stretches(cursor, caller, lane, lanes)
+        items: Iterator[Any]
+        if cursor.sharding.batched:
+            items = map(batcher.batch, itertools.chain.from_iterable(map(_batches, stretches)))
+        else:
+            run = batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE)
+            runs = (rows[at : at + run] for rows, _ in stretches for at in range(0, len(rows), run))
+            items = itertools.chain.from_iterable(map(batcher.samples, runs))
+        return items if self.transform is None else map(self.transform, items)
 
-        def runs_of_items(first: int) -> Iterator[Any]:
+    def _cached_stretches(
+        self, cursor: Cursor, caller: Caller, lane: int, lanes: int
+    ) -> Iterator[Stretch]:
+        share = self.share
+        plan = share.plan(cursor.epoch, cursor.history, cursor.sharding)
+        step_count, first = share.step_count(cursor, caller), cursor.done + lane
+        rows_at_once = share.batcher.rows_in(ahead.STRETCH_BYTES, ahead.STRETCH_ROWS)
+        span = lanes * max(1, rows_at_once * (len(plan.bounds) - 1) // max(1, len(plan.order)))
+
+        def stretches() -> Iterator[Stretch]:
             for start in itertools.count(first, span):
                 steps = cursor.steps(np.arange(start, start + span, lanes))
-                batches = cursor.rank + plan.world_size * steps[steps < step_count]
-                if not len(batches):
+                if not len(steps := steps[steps < step_count]):
                     return
-                starts, ends = plan.bounds[batches], plan.bounds[batches + 1]
-                if cursor.sharding.batched:
-                    spans = zip(starts.tolist(), ends.tolist(), strict=True)
-                    yield (batcher.batch(plan.order[start:end]) for start, end in spans)
-                else:
-                    yield batcher.samples(plan.order[starts])
+                yield Stretch(*plan.rows_of(cursor.rank, steps))
 
-        items = itertools.chain.from_iterable(runs_of_items(cursor.done + lane))
-        return items if self.transform is None else map(self.transform, items)
+        manner = Manner(share.shuffle.on is True, plan.world_size, cursor.turns.workers * lanes)
+        if share.shuffle.by_blocks:
+            unread = np.zeros(len(share), bool)
+            for steps in compact.position_runs(step_count - cursor.first, span):
+                unread[plan.rows_of(cursor.rank, cursor.first + steps)[0]] = True
+            manner = manner._replace(block_size=share.block_size, unread=unread)
+        return ReadAhead(share.batcher, manner, self.advise_blocks).through(stretches())
+
+    def advise_blocks(self) -> None:
+        """Once, and from the loader's process, whose logging the program has set up."""
+        if link := self.workers_end if get_worker_info() else None:
+            link.waits_for_shuffle()
+        elif not self._advised and self.share.block_size > 1:
+            self._advised = True
+            log.warning(
+                "tqlite: training waits for the disk, because a full shuffle of partition %r reads "
+                'its samples one by one; shuffle="blocks" reads them in large pieces',
+                self.share.batcher.selection.partition,
+            )
 
     def consumed(self, items: Iterator[Any], cursor: Cursor, caller: Caller) -> Iterator[Any]:
         """Hand the items on, moving the cursor, and count the pass once it is more than a peek."""
@@ -190,3 +226,7 @@ class Reading:
     def _is_finished(self, start: Start) -> bool:
         sharding, steps = start.taken[-1]
         return steps >= len(self.share.plan(start.epoch, start.taken[:-1], sharding).batches(0))
+
+
+def _batches(stretch: Stretch) -> list[Ints]:
+    return split_bytes(stretch.rows, stretch.sizes.tolist())

@@ -14,6 +14,8 @@ from tqlite.data.selection import Selection
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick
 from tqlite.data.windows import Window
+from tqlite.disk import forms
+from tqlite.disk.prefetch import Ranges
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import InvalidInputError, brief
 from tqlite.tensors import assemble, tagging
@@ -49,6 +51,10 @@ class Source:
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         return self.rows(positions)
+
+    def ranges(self, positions: Ints) -> list[Ranges]:
+        """The bytes of segments that those rows need."""
+        return []
 
 
 class TagSource(Source):
@@ -137,6 +143,10 @@ class _FieldSource(Source):
                 f"which is too short for the index {brief(window)} ({len(short)} rows are)"
             )
 
+    def ranges(self, positions: Ints) -> list[Ranges]:
+        columns = self._stored.columns(positions)
+        return [forms.ranges_of_values(column.extents) for column in columns]
+
     def _reader(self, positions: Ints) -> ValueReader:
         access, selection = self._access, self._selection
 
@@ -224,6 +234,14 @@ class TensorSource(_FieldSource):
         starts = window.starts(whole) * whole[:, 1:].prod(1) * self._field.itemsize
         return Parts(starts, self._sizes_of(window.shapes(whole)))
 
+    def ranges(self, positions: Ints) -> list[Ranges]:
+        if self._pick.window is None or not self._in_one_piece:
+            return super().ranges(positions)
+        [(field, _, extents)] = self._stored.columns(positions)
+        starts, sizes = self._parts(extents)
+        assert starts is not None
+        return forms.ranges_of_parts(extents, field.itemsize, starts, sizes)
+
     def locate(self) -> None:
         """Find each row in the mappings, if it is stored as it is delivered."""
         if self._in_one_piece and (mapped := self._access.lasting_mappings()):
@@ -267,6 +285,8 @@ class TensorSource(_FieldSource):
 
 class ListSource(TensorSource):
     """Lists of numbers, as a tokenizer returns them, delivered as tensors."""
+
+    ranges = _FieldSource.ranges  # A window is cut from the decoded list.
 
     def _data(self, positions: Ints, shapes: Ints) -> Data:
         rows: Iterable[Any] = map(np.asarray, self._each(positions, self._objects))

@@ -31,6 +31,7 @@ class _Line(ctypes.Structure):
         ("restored", ctypes.c_bool),  # torchdata gave them a state.
         ("restored_epoch", ctypes.c_int64),
         ("steps_left", ctypes.c_bool),
+        ("waits_for_shuffle", ctypes.c_bool),
     )
 
 
@@ -56,6 +57,9 @@ class WorkersEnd:
         self._line.in_use = True
         if steps_left:
             self._line.steps_left = True
+
+    def waits_for_shuffle(self) -> None:
+        self._line.waits_for_shuffle = True
 
     def restored(self, epoch: int) -> None:
         self._line.restored_epoch, self._line.restored = epoch, True
@@ -94,6 +98,8 @@ class Link:
     def deliver(self, reading: Reading, batches: int) -> None:
         if batches == 1:
             reading.share.meet(workers_have_begun=True)
+        if self.line.waits_for_shuffle:
+            reading.advise_blocks()
         cursor = self._pass(reading)
         if batches > self._caller.peek:
             reading.passes.count(cursor)
