@@ -456,9 +456,11 @@ def test_a_dataset_pickled_on_another_host_reads_this_hosts_files(store, tmp_pat
     shutil.copytree(tmp_path / "elsewhere", store.path)
     assert numbers(pickle.loads(pickled)) == [0, 1, 2]
     monkeypatch.setenv("TQLITE_DISK", "shared")
-    dataset = pickle.loads(pickled)
-    assert numbers(dataset) == [0, 1, 2]
-    assert f"{store.path}/segments" not in Path("/proc/self/maps").read_text()
+    samples = iter(pickle.loads(pickled))
+    os.truncate(next(Path(store.path, "segments").glob("*.seg")), 0)
+    with pytest.raises(tqlite.DamagedError, match="truncated"):  # On a local disk, a bus error.
+        next(samples)
+    shutil.copytree(tmp_path / "elsewhere", store.path, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("sync", [True, False])

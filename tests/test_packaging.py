@@ -97,7 +97,8 @@ def test_the_command_line_uses_only_public_names():
 def test_one_module_knows_each_of_these():
     owners = {
         r"register_at_fork": {"forks.py"},
-        r"ctypes\.CDLL|from_address": {"memory.py"},
+        r"ctypes\.(C|Py)DLL": {"libc.py"},
+        r"from_address": {"memory.py"},
         r"fcntl\.(lockf|F_SETLK)": {"byte_locks.py"},
         r"sqlite3\.connect": {"connection.py"},
         r"\._words\b": {"extents.py"},

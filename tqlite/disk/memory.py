@@ -14,16 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.disk import arena, files, threads
+from tqlite.disk import arena, files, libc, threads
 from tqlite.errors import DamagedError
 from tqlite.values.extents import Data, Ints, uniform
-
-# `mmap.mmap` holds a descriptor for each mapping before Python 3.13; the C call holds none.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SHORT, _WIDEST_WINDOW = 512, 1 << 14
@@ -51,10 +44,10 @@ class MappedFile:
         file = files.Descriptor(path, os.O_RDWR if access == mmap.ACCESS_WRITE else os.O_RDONLY)
         protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
         sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
-        pointer = _libc.mmap(None, length, protection, sharing, file.fd, 0)
+        pointer = libc.mmap(None, length, protection, sharing, file.fd, 0)
         if pointer == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-        self._pointer, self.__del__ = pointer, functools.partial(_libc.munmap, pointer, length)
+        self._pointer, self.__del__ = pointer, functools.partial(libc.munmap, pointer, length)
         self.__array_interface__ = {"shape": (length,), "typestr": "|u1", "data": (pointer, False)}
 
 
@@ -70,8 +63,8 @@ def check_room(length: int) -> None:
 
 def return_free_memory() -> None:
     """glibc keeps small blocks that were freed, and for the thread that made them alone."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
+    if libc.malloc_trim:
+        libc.malloc_trim(0)
 
 
 def map_file(path: str, length: int, access: int = mmap.ACCESS_READ) -> Data:
@@ -120,7 +113,7 @@ class MappedSegments:
     def advise_scattered(self) -> None:
         """Keep the kernel from reading around a page that is missing."""
         for mapping, _, _ in list(self._files.values()):
-            _libc.madvise(_address(mapping), len(mapping), mmap.MADV_RANDOM)
+            libc.madvise(_address(mapping), len(mapping), mmap.MADV_RANDOM)
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
         if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tqlite.disk import threads
+from tqlite.disk import libc, threads
 from tqlite.disk.files import Descriptor
 from tqlite.values import compact, sums
 from tqlite.values.extents import Ints
@@ -30,10 +30,6 @@ _PIECES_A_TASK = 4  # Of one file, which so need not be opened for each.
 _SLOW = 25_000  # Nanoseconds. A cached byte takes two thousand, and no disk is as fast.
 
 Opener = Callable[[int], Descriptor]
-
-# It keeps the GIL, or a busy thread could make a quick read look slow.
-_pread = ctypes.PyDLL(None).pread
-_pread.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int64]
 
 
 class Ranges(NamedTuple):
@@ -90,7 +86,8 @@ def are_cold(open_file: Opener, ranges: Ranges, probes: int) -> bool:
             if size > 0:
                 opened = open_file(file)
                 started = time.perf_counter_ns()
-                _pread(opened.fd, byte, 1, offset + size // 2)
+                # Or a busy thread could make a quick read look slow.
+                libc.pread_keeping_the_gil(opened.fd, byte, 1, offset + size // 2)
                 slow += time.perf_counter_ns() - started > _SLOW
             if slow > 1:  # One may have been preempted, or have renewed cached attributes.
                 break
