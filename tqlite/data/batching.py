@@ -1,6 +1,7 @@
 """From positions in a selection to the dicts that a dataset yields."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ class _Lengths(Source):
         return [torch.tensor(length, device="cpu") for length in self._lengths(positions).tolist()]
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
+        return self.stacked(positions)
+
+    def stacked(self, positions: Ints) -> torch.Tensor:
         return torch.from_numpy(self._lengths(positions))
 
 
@@ -93,6 +97,20 @@ class Batcher:
     def batch(self, positions: Ints) -> dict[str, Any]:
         offsets: SharedOffsets = {}
         return self._dict([source.batch(positions, offsets) for source in self._sources])
+
+    def collated(
+        self, positions: Ints, collate: Callable[[list[Any]], Any], may_be_ragged: bool
+    ) -> dict[str, Any]:
+        """What `collate` makes of those samples, but for ragged fields if they are allowed."""
+        offsets: SharedOffsets = {}
+
+        def column(source: Source) -> Any:
+            if may_be_ragged and source.ragged:
+                return source.batch(positions, offsets)
+            stacked = source.stacked(positions)
+            return collate(source.rows(positions)) if stacked is None else stacked
+
+        return self._dict(list(map(column, self._sources)))
 
     def ranges(self, positions: Ints) -> Ranges:
         """What has to be read for those samples."""

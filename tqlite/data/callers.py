@@ -18,6 +18,7 @@ from tqlite.tensors import private
 
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _LOADERS = ("torch.utils.data.dataloader", _STATEFUL)
+_FETCH = "torch.utils.data._utils.fetch"
 _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _SHARD = "IterableDatasetShard"
@@ -66,6 +67,17 @@ def _is_named(value: Any, name: str) -> bool:
 def starting_workers() -> Any:
     """The `DataLoader` iterator that is starting its workers in this thread, if one is."""
     return next(filter(private.has_workers, _owners(*_LOADERS)), None)
+
+
+def fetcher() -> Any:
+    """The part of a `DataLoader` that takes items from its dataset and collates them."""
+    return next((frame.f_locals["self"] for module, frame in _frames() if module == _FETCH), None)
+
+
+def worker_queue() -> Any:
+    """The queue by which this worker answers its loader."""
+    loops = (frame for _, frame in _frames() if frame.f_code.co_name == "_worker_loop")
+    return next((frame.f_locals.get("data_queue") for frame in loops), None)
 
 
 def accelerate_loader() -> Any:

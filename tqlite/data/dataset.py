@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from tqlite.data import workers
+from tqlite.data import collation, parcels, workers
 from tqlite.data.ahead import Manner, ReadAhead
 from tqlite.data.batching import Batcher
 from tqlite.data.reading import Reading, Transform
@@ -42,7 +42,7 @@ class Dataset(data.IterableDataset[Any]):
         reading = copy.copy(self._reading)
         reading.passes = copy.deepcopy(reading.passes)
         reading.workers_end = reading.workers_end if for_workers else None
-        return {**vars(self), "_reading": reading}
+        return {**vars(self), "_reading": reading, "_route": parcels.for_spawned_worker()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -88,8 +88,15 @@ class Dataset(data.IterableDataset[Any]):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        cursor, caller = self._reading.begin()
-        return self._reading.consumed(self._reading.items(cursor, caller), cursor, caller)
+        reading = self._reading
+        cursor, caller = reading.begin()
+        # Rows that come one a batch stack whatever their lengths, and Accelerate cuts batches up.
+        may_be_ragged = caller.batch_size != 1 and not caller.accelerate
+        by_position = collation.take_over(
+            self, reading.share.batcher, plain=not reading.transform, may_be_ragged=may_be_ragged
+        )
+        items = reading.positions if by_position else reading.items
+        return reading.consumed(items(cursor, caller), cursor, caller)
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the current pass, as plain values. Any rank's state serves all ranks.
@@ -117,7 +124,7 @@ class Indexed(data.Dataset[Any]):
         self._ahead: tuple[int, ReadAhead] | None = None  # With the process that it is of.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ahead": None}
+        return {**vars(self), "_ahead": None, "_route": parcels.for_spawned_worker()}
 
     def _fetch(self, positions: Ints) -> None:
         if self._ahead is None or self._ahead[0] != os.getpid():
@@ -143,5 +150,7 @@ class Indexed(data.Dataset[Any]):
         positions = positions % count
         self._batcher.check_segments(positions)
         self._fetch(positions)
+        if collation.take_over(self, self._batcher, plain=not self._transform, may_be_ragged=False):
+            return positions.tolist()
         samples = self._batcher.samples(positions)
         return samples if self._transform is None else list(map(self._transform, samples))

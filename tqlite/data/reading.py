@@ -127,6 +127,11 @@ class Reading:
             items = itertools.chain.from_iterable(map(batcher.samples, runs))
         return items if self.transform is None else map(self.transform, items)
 
+    def positions(self, cursor: Cursor, caller: Caller) -> Iterator[int]:
+        """Those of the samples that `items` would give."""
+        stretches = self._cached_stretches(cursor, caller, 0, 1)
+        return itertools.chain.from_iterable(rows.tolist() for rows, _ in stretches)
+
     def _cached_stretches(
         self, cursor: Cursor, caller: Caller, lane: int, lanes: int
     ) -> Iterator[Stretch]:

@@ -23,7 +23,7 @@ from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact, dtypes, lists, tags
 from tqlite.values.batch import Column
 from tqlite.values.compact import Compact
-from tqlite.values.extents import Data, Extents, Ints
+from tqlite.values.extents import Data, Extents, Ints, uniform
 from tqlite.values.names import check_choice, shown
 from tqlite.values.schema import Field
 
@@ -46,11 +46,17 @@ class Style:
 class Source:
     """Values that have no layout: a batch of them is a list."""
 
+    ragged = False
+
     def rows(self, positions: Ints) -> list[Any]:
         raise NotImplementedError
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         return self.rows(positions)
+
+    def stacked(self, positions: Ints) -> torch.Tensor | None:
+        """What stacking its rows would give, if there is a shorter way to that."""
+        return None
 
     def ranges(self, positions: Ints) -> list[Ranges]:
         """The bytes of segments that those rows need."""
@@ -109,6 +115,9 @@ class NumberSource(Source):
         if self._together is None:
             return self.rows(positions)
         return torch.from_numpy(self._together.take(positions))
+
+    def stacked(self, positions: Ints) -> torch.Tensor | None:
+        return self.batch(positions, {}) if self._mixed is None else None
 
 
 def _in_runs(source: Source, count: int, size: int) -> Iterator[list[Any]]:
@@ -281,6 +290,12 @@ class TensorSource(_FieldSource):
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         shapes = self._shapes.at(positions)
         return self._form.build(shapes, self._data(positions, shapes), offsets)
+
+    def stacked(self, positions: Ints) -> torch.Tensor | None:
+        shapes = self._shapes.at(positions)
+        if self.ragged and not uniform(shapes):
+            return None
+        return assemble.dense(self._field, shapes, self._data(positions, shapes))
 
 
 class ListSource(TensorSource):

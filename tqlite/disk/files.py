@@ -63,17 +63,28 @@ def sync_path(path: str) -> None:
 
 def write(fd: int, buffers: Sequence[Bytes], offset: int) -> None:
     """Write all the buffers back to back, however short the single writes turn out."""
+    _transfer(os.pwritev, fd, buffers, offset)
+
+
+def read(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
+    """Fill all the buffers, from a file that is known to be long enough."""
+    _transfer(os.preadv, fd, buffers, offset)
+
+
+def _transfer(call: Callable[..., int], fd: int, buffers: Sequence[Bytes], offset: int) -> None:
     for start in range(0, len(buffers), _MAX_BUFFERS):
         pending = list(buffers[start : start + _MAX_BUFFERS])
         left = sum(map(len, pending))
         while left:
-            written = os.pwritev(fd, pending, offset)
-            offset += written
-            left -= written
+            done = call(fd, pending, offset)
+            if not done:
+                raise EOFError(f"a file ends at {offset} bytes, which is {left} too soon")
+            offset += done
+            left -= done
             if left:
-                while written >= len(pending[0]):
-                    written -= len(pending.pop(0))
-                pending[0] = memoryview(pending[0])[written:]
+                while done >= len(pending[0]):
+                    done -= len(pending.pop(0))
+                pending[0] = memoryview(pending[0])[done:]
 
 
 def allocate(path: str, size: int) -> None:

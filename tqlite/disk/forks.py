@@ -31,6 +31,7 @@ class Stage(enum.IntEnum):
     ENGINES = enum.auto()
     CURRENT_STORE = enum.auto()
     DATASETS = enum.auto()
+    PARCELS = enum.auto()
 
 
 before: dict[Stage, Callable[[], object]] = {}

@@ -3,18 +3,25 @@ small read does; the tests compare each shortcut with the public route."""
 
 import contextlib
 import functools
+import io
 import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils.data._utils import collate as collation
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _ITEM = vars(NonTensorData(data=None))
+
+Jagged = NestedTensor
+COLLATORS = collation.default_collate_fn_map
+collate, stack_as_torch = collation.collate, collation.collate_tensor_fn
 
 
 def is_jagged(value: object) -> bool:
@@ -77,6 +84,18 @@ def jagged_mapped(nested: Any, change: Callable[[torch.Tensor], torch.Tensor]) -
     changed = NestedTensor(*parts, lengths=lengths, _ragged_idx=nested._ragged_idx)
     changed._metadata_cache = dict(nested._metadata_cache)
     return changed
+
+
+def reduce_jagged(nested: Any) -> Any:
+    """For a pickler. torch's own way imports its compiler, which takes over a second."""
+    if nested._lengths is not None or nested.requires_grad or not nested.is_cpu:
+        return nested.__reduce_ex__(5)
+    if len(nested._metadata_cache) == 2:
+        extremes = [nested._metadata_cache[name].shape[0] for name in ("min_seqlen", "max_seqlen")]
+    else:
+        lengths = jagged_parts(nested)[2] or [0]
+        extremes = [min(lengths), max(lengths)]
+    return jagged, (nested._values, nested._offsets, nested._ragged_idx - 1, *extremes)
 
 
 def jagged_cut(nested: Any, parts: Iterable[slice]) -> list[torch.Tensor]:
@@ -146,6 +165,16 @@ def group_store() -> Any:
 def has_workers(iterator: Any) -> bool:
     """Whether this is a `DataLoader`'s iterator, and one that reads in workers."""
     return isinstance(iterator, _BaseDataLoaderIter) and getattr(iterator, "_num_workers", 0) > 0
+
+
+def next_worker(iterator: Any) -> tuple[Any, int]:
+    """Of an iterator that is starting workers: the queue that they answer by, and the next id."""
+    return iterator._worker_result_queue, len(iterator._workers)
+
+
+def process_reducers() -> dict[type, Any]:
+    """How each type is pickled for another process."""
+    return dict(ForkingPickler(io.BytesIO()).dispatch_table)
 
 
 def batching_of(iterator: Any) -> tuple[Any, int | None, bool] | None:

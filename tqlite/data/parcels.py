@@ -1,0 +1,155 @@
+"""How batches leave a `DataLoader` worker.
+
+torch makes a file in /dev/shm for each tensor, and passes its descriptor over a socket. Here each
+worker has one nameless file in memory, which the loader's process made. The bytes of tensors are
+copied into it and out again, and only the rest goes through torch's pipe.
+"""
+
+import contextlib
+import io
+import itertools
+import os
+import pickle
+import weakref
+from multiprocessing import context, reduction
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils.data import get_worker_info
+
+from tqlite.data import callers
+from tqlite.disk import arena, files, forks
+from tqlite.tensors import assemble, private
+from tqlite.tensors.encode import as_array
+from tqlite.values import dtypes
+from tqlite.values.extents import Data
+
+_SLOT = 1 << 40  # The file is sparse, so a slot takes only what its largest parcel did.
+_FREE, _TAKEN = b"\0", b"\1"  # A slot's first byte.
+
+Recipe = tuple[Any, ...]
+
+
+class Route:
+    """One worker's file. Only that worker takes a slot, and only the loader's process frees it."""
+
+    def __init__(self, number: int, fd: int, loader_pid: int) -> None:
+        self.number, self._fd, self._loader_pid = number, fd, loader_pid
+        weakref.finalize(self, _close, fd, loader_pid).atexit = False
+
+    def __reduce__(self) -> Recipe:
+        return _adopt, (self.number, reduction.DupFd(self._fd), self._loader_pid)
+
+    def put(self, buffers: list[memoryview]) -> int:
+        slot = 0
+        while os.pread(self._fd, 1, slot) == _TAKEN:
+            slot += _SLOT
+        files.write(self._fd, buffers, slot + 1)
+        os.pwrite(self._fd, _TAKEN, slot)
+        return slot
+
+    def take(self, slot: int, sizes: list[int]) -> list[Data]:
+        arrays = list(map(arena.new_array, sizes))
+        files.read(self._fd, [array.data for array in arrays], slot + 1)
+        os.pwrite(self._fd, _FREE, slot)
+        return arrays
+
+
+def _close(fd: int, loader_pid: int) -> None:
+    if os.getpid() == loader_pid:
+        os.ftruncate(fd, 0)  # Whatever was forked meanwhile has it open too.
+    os.close(fd)
+
+
+_numbers = itertools.count()
+_by_number: "weakref.WeakValueDictionary[int, Route]" = weakref.WeakValueDictionary()
+_by_queue: "weakref.WeakKeyDictionary[Any, dict[int, Route]]" = weakref.WeakKeyDictionary()
+_adopted: list[Route] = []
+
+
+def _for_new_worker() -> Route | None:
+    """If a loader is starting one in this thread. It lasts as long as that loader's queue."""
+    iterator = None if get_worker_info() else callers.starting_workers()
+    if iterator is None:
+        return None
+    queue, worker = private.next_worker(iterator)
+    routes = _by_queue.setdefault(queue, {})
+    if worker not in routes:
+        try:
+            fd = os.memfd_create("tqlite-batches")
+        except (AttributeError, OSError):  # Only Linux has it, and a sandbox may forbid it.
+            return None
+        route = routes[worker] = Route(next(_numbers), fd, os.getpid())
+        _by_number[route.number] = route
+    return routes[worker]
+
+
+forks.before[forks.Stage.PARCELS] = _for_new_worker
+
+
+def for_spawned_worker() -> Route | None:
+    """For a dataset to add to its pickled state."""
+    return _for_new_worker() if context.get_spawning_popen() else None
+
+
+def _adopt(number: int, duplicate: Any, loader_pid: int) -> None:
+    _adopted.append(Route(number, duplicate.detach(), loader_pid))
+
+
+def use_in_worker(queue: Any, worker: int) -> None:
+    """Make parcels of all that this worker sends to its loader."""
+    route = _adopted[0] if _adopted else _by_queue.get(queue, {}).get(worker)
+    put, reducers = queue.put, private.process_reducers()
+    reducers |= {torch.Tensor: _reduce_tensor, private.Jagged: private.reduce_jagged}
+    queue.put = lambda message: put(_Parcel(message, route, reducers))
+
+
+class _Parcel:
+    """It is unpickled as the message itself. Without a route, all of it goes through the pipe."""
+
+    def __init__(self, message: Any, route: Route | None, reducers: dict[type, Any]) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = io.BytesIO()
+        pickler = pickle.Pickler(pickled, 5, buffer_callback=buffers.append)
+        pickler.dispatch_table = reducers
+        pickler.dump(message)
+        self._recipe = _packed(pickled.getvalue(), [buffer.raw() for buffer in buffers], route)
+
+    def __reduce__(self) -> Recipe:
+        return self._recipe
+
+
+def _packed(pickled: bytes, buffers: list[memoryview], route: Route | None) -> Recipe:
+    if route and buffers:
+        with contextlib.suppress(OSError):
+            return _unpack, (pickled, route.number, route.put(buffers), list(map(len, buffers)))
+    return _load, (pickled, list(map(bytearray, buffers)))
+
+
+def _unpack(pickled: bytes, number: int, slot: int, sizes: list[int]) -> Any:
+    return _load(pickled, _by_number[number].take(slot, sizes))
+
+
+def _load(pickled: bytes, buffers: list[Any]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if not _is_plain(tensor):
+        return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    if not tensor.is_contiguous():
+        shape, strides = tensor.shape, tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if span <= tensor.numel():  # It is permuted or expanded, and stays so.
+            return torch.as_strided, (tensor.as_strided((span,), (1,)), tuple(shape), strides)
+        tensor = tensor.contiguous()
+    array = as_array(tensor)
+    buffer = pickle.PickleBuffer(array.data)
+    return assemble.from_bytes, (buffer, dtypes.name_of(tensor.dtype), array.itemsize, array.shape)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A tensor that the program has shared stays shared."""
+    special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    return tensor.is_cpu and tensor.layout is torch.strided and not (special or tensor.is_shared())
