@@ -1,18 +1,19 @@
 """From positions in a selection to the dicts that a dataset yields."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from tqlite.data import collation
 from tqlite.data.access import Access
 from tqlite.data.selection import Selection
-from tqlite.data.sources import Source, Style, TensorSource, field_source, tag_source
+from tqlite.data.sources import Source, Stacked, Style, TensorSource, field_source, tag_source
 from tqlite.data.views import Pick
 from tqlite.disk.prefetch import Ranges
 from tqlite.errors import InvalidInputError, brief
+from tqlite.tensors import assemble
 from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact
 from tqlite.values.extents import Ints
@@ -37,10 +38,10 @@ class _Lengths(Source):
         return [torch.tensor(length, device="cpu") for length in self._lengths(positions).tolist()]
 
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
-        return self.stacked(positions)
-
-    def stacked(self, positions: Ints) -> torch.Tensor:
         return torch.from_numpy(self._lengths(positions))
+
+    def stacked(self, positions: Ints) -> Stacked:
+        return self._lengths(positions), "int64"
 
 
 class Batcher:
@@ -98,19 +99,22 @@ class Batcher:
         offsets: SharedOffsets = {}
         return self._dict([source.batch(positions, offsets) for source in self._sources])
 
-    def collated(
-        self, positions: Ints, collate: Callable[[list[Any]], Any], may_be_ragged: bool
-    ) -> dict[str, Any]:
-        """What `collate` makes of those samples, but for ragged fields if they are allowed."""
-        offsets: SharedOffsets = {}
+    def collated(self, positions: Ints, size: int, may_be_ragged: bool) -> list[dict[str, Any]]:
+        """Batches of `size`, as a `DataLoader` makes of these samples where it can."""
+        batches = list(compact.runs(len(positions), size))
+        offsets: list[SharedOffsets] = [{} for _ in batches]
 
-        def column(source: Source) -> Any:
+        def column(source: Source) -> list[Any]:
             if may_be_ragged and source.ragged:
-                return source.batch(positions, offsets)
-            stacked = source.stacked(positions)
-            return collate(source.rows(positions)) if stacked is None else stacked
+                return list(map(source.batch, map(positions.__getitem__, batches), offsets))
+            if stacked := source.stacked(positions):
+                array, dtype = stacked
+                return [assemble.from_array(array[rows], dtype) for rows in batches]
+            values = source.rows(positions)
+            return [collation.collate(values[rows]) for rows in batches]
 
-        return self._dict(list(map(column, self._sources)))
+        with torch.inference_mode(False):  # As in `samples`.
+            return list(map(self._dict, zip(*map(column, self._sources), strict=True)))
 
     def ranges(self, positions: Ints) -> Ranges:
         """What has to be read for those samples."""

@@ -1,36 +1,32 @@
 """Taking over the default collation of a `DataLoader` that batches a dataset's samples.
 
-Where nothing stands between the two, the dataset yields positions in place of samples, and each
-batch is read whole. Otherwise tensors are stacked as torch would, but not in /dev/shm.
+Where nothing stands between the two, the dataset reads each batch whole, and gives that in place of
+each of its samples. Otherwise tensors are stacked as torch would, but not in /dev/shm.
 """
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
 
 from tqlite.data import callers, parcels
-from tqlite.data.batching import Batcher
 from tqlite.tensors import private
 
 _prepared_worker = 0  # A process id.
 
 
-def take_over(dataset: object, batcher: Batcher, *, plain: bool, may_be_ragged: bool) -> bool:
-    """Whether the dataset must yield positions. It is `plain` if it has no transform."""
+def take_over(dataset: object, *, can_batch: bool) -> bool:
+    """Whether the dataset is to give whole batches in place of its samples."""
     _prepare_worker()
     fetcher = callers.fetcher()
     if fetcher is None or not fetcher.auto_collation or not _collates_as_usual():
         return False
+    whole = can_batch and _beneath_subsets(fetcher.dataset) is dataset
     if fetcher.collate_fn is default_collate:
-        if plain and _beneath_subsets(fetcher.dataset) is dataset:
-            fetcher.collate_fn = _FromPositions(batcher, may_be_ragged)
-        else:
-            fetcher.collate_fn = _collate
-    return type(fetcher.collate_fn) is _FromPositions and fetcher.collate_fn.batcher is batcher
+        fetcher.collate_fn = _the_batch if whole else collate
+    return whole and fetcher.collate_fn is _the_batch
 
 
 def _prepare_worker() -> None:
@@ -54,15 +50,12 @@ def _beneath_subsets(dataset: Any) -> Any:
     return dataset
 
 
-class _FromPositions:
-    def __init__(self, batcher: Batcher, may_be_ragged: bool) -> None:
-        self.batcher, self._may_be_ragged = batcher, may_be_ragged
-
-    def __call__(self, positions: Sequence[int]) -> dict[str, Any]:
-        return self.batcher.collated(np.array(positions), _collate, self._may_be_ragged)
+def _the_batch(copies: list[Any]) -> Any:
+    assert copies[0] is copies[-1], "the DataLoader's batch size has changed within a pass"
+    return copies[0]
 
 
-def _collate(samples: list[Any]) -> Any:
+def collate(samples: list[Any]) -> Any:
     return private.collate(samples, collate_fn_map={**private.COLLATORS, torch.Tensor: _stack})
 
 

@@ -90,12 +90,9 @@ class Dataset(data.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         reading = self._reading
         cursor, caller = reading.begin()
-        # Rows that come one a batch stack whatever their lengths, and Accelerate cuts batches up.
-        may_be_ragged = caller.batch_size != 1 and not caller.accelerate
-        by_position = collation.take_over(
-            self, reading.share.batcher, plain=not reading.transform, may_be_ragged=may_be_ragged
-        )
-        items = reading.positions if by_position else reading.items
+        can_batch = caller.direct and not reading.transform
+        whole = collation.take_over(self, can_batch=can_batch)
+        items = reading.batches_for_samples if whole else reading.items
         return reading.consumed(items(cursor, caller), cursor, caller)
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,7 +147,7 @@ class Indexed(data.Dataset[Any]):
         positions = positions % count
         self._batcher.check_segments(positions)
         self._fetch(positions)
-        if collation.take_over(self, self._batcher, plain=not self._transform, may_be_ragged=False):
-            return positions.tolist()
+        if collation.take_over(self, can_batch=not self._transform):
+            return self._batcher.collated(positions, len(positions), may_be_ragged=False)
         samples = self._batcher.samples(positions)
         return samples if self._transform is None else list(map(self._transform, samples))

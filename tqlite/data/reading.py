@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -122,15 +122,25 @@ class Reading:
         if cursor.sharding.batched:
             items = map(batcher.batch, itertools.chain.from_iterable(map(_batches, stretches)))
         else:
-            run = batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE)
-            runs = (rows[at : at + run] for rows, _ in stretches for at in range(0, len(rows), run))
+            runs = _runs(stretches, batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE))
             items = itertools.chain.from_iterable(map(batcher.samples, runs))
         return items if self.transform is None else map(self.transform, items)
 
-    def positions(self, cursor: Cursor, caller: Caller) -> Iterator[int]:
-        """Those of the samples that `items` would give."""
-        stretches = self._cached_stretches(cursor, caller, 0, 1)
-        return itertools.chain.from_iterable(rows.tolist() for rows, _ in stretches)
+    def batches_for_samples(self, cursor: Cursor, caller: Caller) -> Iterator[Any]:
+        """In place of each sample that `items` would give, the batch that it is to be part of."""
+        batcher, size = self.share.batcher, caller.batch_size or 1
+        # Batches of one row stack whatever its length, and Accelerate cuts batches up.
+        may_be_ragged = size > 1 and not caller.accelerate
+        run = size * max(1, batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE) // size)
+
+        def copies(rows: Ints) -> list[Any]:
+            batches = batcher.collated(rows, size, may_be_ragged)
+            return [*itertools.chain.from_iterable([batch] * size for batch in batches)][
+                : len(rows)
+            ]
+
+        runs = _runs(self._cached_stretches(cursor, caller, 0, 1), run)
+        return itertools.chain.from_iterable(map(copies, runs))
 
     def _cached_stretches(
         self, cursor: Cursor, caller: Caller, lane: int, lanes: int
@@ -235,3 +245,15 @@ class Reading:
 
 def _batches(stretch: Stretch) -> list[Ints]:
     return split_bytes(stretch.rows, stretch.sizes.tolist())
+
+
+def _runs(stretches: Iterable[Stretch], size: int) -> Iterator[Ints]:
+    """Their rows, `size` at a time."""
+    rows = np.zeros(0, np.int64)
+    for stretch in stretches:
+        rows = np.concatenate([rows, stretch.rows])
+        while len(rows) >= size:
+            yield rows[:size]
+            rows = rows[size:]
+    if len(rows):
+        yield rows

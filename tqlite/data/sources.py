@@ -23,9 +23,11 @@ from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact, dtypes, lists, tags
 from tqlite.values.batch import Column
 from tqlite.values.compact import Compact
-from tqlite.values.extents import Data, Extents, Ints, uniform
+from tqlite.values.extents import Data, Extents, Ints
 from tqlite.values.names import check_choice, shown
 from tqlite.values.schema import Field
+
+Stacked = tuple[compact.Array, str]  # With the dtype that the array carries.
 
 _NUMBERS = (bool, int, float)
 _NUMBERS_A_RUN, _LISTS_A_RUN = 1 << 16, 256
@@ -54,8 +56,8 @@ class Source:
     def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
         return self.rows(positions)
 
-    def stacked(self, positions: Ints) -> torch.Tensor | None:
-        """What stacking its rows would give, if there is a shorter way to that."""
+    def stacked(self, positions: Ints) -> Stacked | None:
+        """Its rows in one array, if all have one dtype and shape."""
         return None
 
     def ranges(self, positions: Ints) -> list[Ranges]:
@@ -116,8 +118,10 @@ class NumberSource(Source):
             return self.rows(positions)
         return torch.from_numpy(self._together.take(positions))
 
-    def stacked(self, positions: Ints) -> torch.Tensor | None:
-        return self.batch(positions, {}) if self._mixed is None else None
+    def stacked(self, positions: Ints) -> Stacked | None:
+        if self._mixed or self._together is None:
+            return None
+        return self._together.take(positions), self._together.dtype.name
 
 
 def _in_runs(source: Source, count: int, size: int) -> Iterator[list[Any]]:
@@ -291,11 +295,14 @@ class TensorSource(_FieldSource):
         shapes = self._shapes.at(positions)
         return self._form.build(shapes, self._data(positions, shapes), offsets)
 
-    def stacked(self, positions: Ints) -> torch.Tensor | None:
-        shapes = self._shapes.at(positions)
-        if self.ragged and not uniform(shapes):
+    def stacked(self, positions: Ints) -> Stacked | None:
+        if self.ragged:
             return None
-        return assemble.dense(self._field, shapes, self._data(positions, shapes))
+        field, shapes = self._field, self._shapes.at(positions)
+        elements = self._data(positions, shapes).view(
+            dtypes.in_torch(field.dtype, field.itemsize)[1]
+        )
+        return elements.reshape(len(shapes), *shapes[0].tolist()), field.dtype
 
 
 class ListSource(TensorSource):

@@ -134,10 +134,6 @@ def tensors(field: Field, shapes: Ints, data: Data) -> list[torch.Tensor]:
     return [from_array(row, field.dtype) for row in arrays(field, shapes, data)]
 
 
-def dense(field: Field, shapes: Ints, data: Data) -> torch.Tensor:
-    return from_bytes(data, field.dtype, field.itemsize, (len(shapes), *shapes[0].tolist()))
-
-
 def values(column: Column, data: Data, *, allow_pickle: bool) -> list[Any]:
     """Each row's tensor, number or object, as it was put."""
     field, shapes = column.field, column.extents.shapes
@@ -176,7 +172,7 @@ class Form(NamedTuple):
         if self.kind == "jagged":
             return self._jagged(shapes, data, offsets)
         if self.kind == "dense":
-            return dense(field, shapes, data)
+            return from_bytes(data, field.dtype, field.itemsize, (len(shapes), *shapes[0].tolist()))
         if self.kind == "padded":
             return self._padded(shapes, data)
         with warnings.catch_warnings():

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqlite.errors import DamagedError
-from tqlite.values.extents import Bytes, Data, Ints
+from tqlite.values.extents import Bytes, Data, Ints, uniform
 
 if TYPE_CHECKING:
     import torch
@@ -97,6 +97,9 @@ def as_put(dtype: str, arrays: list[Array]) -> list[Any]:
 
 def split_rows(flat: Array, shapes: Ints) -> list[Array]:
     """Views of the rows whose elements lie back to back."""
+    if len(shapes) > 1 and uniform(shapes):
+        table = flat.reshape(len(shapes), *shapes[0].tolist())
+        return [table[at, ...] for at in range(len(table))]
     rows, start = [], 0
     for shape in shapes.tolist():
         end = start + math.prod(shape)
