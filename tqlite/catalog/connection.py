@@ -7,6 +7,7 @@ read a live or a crashed catalog without writing to anything.
 import contextlib
 import errno
 import functools
+import math
 import os
 import shutil
 import sqlite3
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqlite.catalog import tables
 from tqlite.catalog.anchor import Anchor
-from tqlite.disk import byte_locks, calls, files, forks
+from tqlite.disk import byte_locks, calls, files, forks, prefetch
 from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
 
 T = TypeVar("T")
@@ -27,11 +28,18 @@ WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", 
 SIDE_FILES = ("-wal", "-shm")
 
 _MOST_VARIABLES = 900  # Old SQLite builds allow 999 in a statement.
+_COST_OF_A_STEP, _COST_OF_A_LOOKUP = 2 << 10, 512 << 10  # As `WholeFile.expect` counts.
 _CACHE_SIZE, _PASSING_CACHE_SIZE = -65536, -2048  # 64 MiB, and 2.
 
 
 class Database(sqlite3.Connection):
     format = tables.FORMAT  # An older one is only read.
+    remote: prefetch.WholeFile | None = None
+
+    def expect_reads(self, *, walked: float = 0, looked_up: int = 0) -> None:
+        """Of so many rows. SQLite would wait for a shared disk once for each of their pages."""
+        if self.remote:
+            self.remote.expect(walked * _COST_OF_A_STEP + looked_up * _COST_OF_A_LOOKUP)
 
 
 class CatalogFile(NamedTuple):
@@ -129,7 +137,9 @@ class Connection:
             self.db.format = tables.check(self.db, file.path)
             if file.mode == COPY:
                 repair(self.db)
-            elif file.mode != FROZEN and byte_locks.belong_to_files():
+            elif file.mode == FROZEN:
+                self.db.remote = prefetch.WholeFile(file.path)
+            elif byte_locks.belong_to_files():
                 self._anchor = Anchor(file.path)
         except BaseException:
             self.close()
@@ -212,6 +222,7 @@ def passing_through(db: Database) -> Iterator[None]:
 def _private_copy(path: str) -> Database:
     """The catalog with its log applied, in a temporary database that vanishes when closed."""
     with tempfile.TemporaryDirectory(prefix="tqlite-") as scratch:
+        prefetch.WholeFile(path).expect(math.inf)
         shutil.copyfile(path, f"{scratch}/db")
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(f"{path}-wal", f"{scratch}/db-wal")

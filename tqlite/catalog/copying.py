@@ -1,6 +1,7 @@
 """Copying a catalog's contents: out to a checkpoint, and from one back into a live catalog."""
 
 import json
+import math
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
@@ -29,6 +30,7 @@ class Scratch:
         """The state that `db` sees."""
         copy = cls()
         copy._db.format = db.format
+        db.expect_reads(walked=math.inf)
         with passing_through(db):
             copy.run(db.backup)
         return copy

@@ -103,6 +103,7 @@ def by_keys(
     parts: Parts = EVERYTHING,
 ) -> Batch:
     """The samples that exist, in the order asked."""
+    db.expect_reads(looked_up=len(keys))
     match = "part = p.id AND key = v.column1"
     if not joined.is_sealed(db, parts):  # The row itself must agree with the index.
         match = (
@@ -149,6 +150,7 @@ def as_asked(
 
 
 def _among_numbers(db: Database, numbers: Sequence[int], table: str) -> Select:
+    db.expect_reads(looked_up=len(numbers))
     source = f" FROM (VALUES ...) CROSS JOIN {table} ON row = column1"
     return lambda columns: for_many(db, columns + source, (), numbers)
 
@@ -217,6 +219,7 @@ def _page(
 ) -> tuple[Batch, int]:
     """At most `size` samples of each table from that span of rows, and the last row looked at."""
     first, end = span
+    db.expect_reads(walked=size)
     condition = f"WHERE row BETWEEN ? AND ? {among(scope.schemas)}"
     if scope.commits:
         condition += " AND version BETWEEN {:d} AND {:d}".format(*scope.commits)

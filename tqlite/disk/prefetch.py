@@ -7,6 +7,7 @@ those bytes to find. The page cache is what lets the processes of a host share t
 import collections
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import time
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tqlite.disk import libc, threads
+from tqlite.disk import cache, libc, threads
 from tqlite.disk.files import Descriptor
 from tqlite.values import compact, sums
 from tqlite.values.extents import Ints
@@ -27,6 +28,7 @@ PIECE = 1 << 20
 _PAGE, _PAGE_BITS = 4096, 28  # A file's number and a page's fit one number.
 _WIDEST_GAP = 32  # Pages, which cost about as much as a request of their own.
 _PIECES_A_TASK = 4  # Of one file, which so need not be opened for each.
+_PROBES_A_FILE = 16
 _SLOW = 25_000  # Nanoseconds. A cached byte takes two thousand, and no disk is as fast.
 
 Opener = Callable[[int], Descriptor]
@@ -174,3 +176,24 @@ def fetch_now(open_file: Opener, ranges: Ranges, slack: float) -> None:
         prefetcher.fetch(ranges.in_pieces(slack)).wait()
     finally:
         prefetcher.stop()
+
+
+class WholeFile:
+    """A file that another library reads page by page, such as a catalog on a shared disk.
+
+    All of it is fetched once the reads that are expected would take as long as that.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._size, self._expected = path, os.stat(path).st_size, 0.0
+
+    def expect(self, cost: float) -> None:
+        """Reads that take as long as fetching `cost` bytes in large pieces."""
+        self._expected += cost
+        if self._expected < max(self._size, PIECE):
+            return
+        self._expected = 0
+        pieces = Ranges(*np.array([[0], [0], [self._size]])).in_pieces(0)
+        opened = functools.cache(lambda _: Descriptor(self._path))
+        if are_cold(opened, pieces, _PROBES_A_FILE) and self._size < cache.room():
+            fetch_now(opened, pieces, 0)
