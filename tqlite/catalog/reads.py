@@ -207,8 +207,13 @@ def pages(
 ) -> Iterator[Batch]:
     """The one walk through a partition: in first-put order, with a call of `read` for each page."""
     first, last = (partition.first_row | id for id in scope.ids)
+    gapless = False
     while first <= last:
-        batch, end = read(_page, partition, scope, parts, (first, last), size)
+        span = (first, min(last, first + size - 1) if gapless else last)
+        batch, end = read(_page, partition, scope, parts, span, size)
+        gapless = (
+            len(batch) == end - first + 1
+        )  # Then the next page's end need not be searched for.
         if batch:
             yield batch
         first = end + 1
@@ -223,7 +228,7 @@ def _page(
     condition = f"WHERE row BETWEEN ? AND ? {among(scope.schemas)}"
     if scope.commits:
         condition += " AND version BETWEEN {:d} AND {:d}".format(*scope.commits)
-    for table in scope.tables:
+    for table in scope.tables if end - first >= size else ():
         sql = f"SELECT row FROM {table} {condition} ORDER BY row LIMIT 1 OFFSET ?"
         [(end,)] = db.execute(sql, (first, end, size - 1)).fetchall() or [(end,)]
     parts = parts._replace(numbers=parts.numbers or scope.tables != (LIVE,))
