@@ -653,7 +653,7 @@ class Store:
 
         >>> DataLoader(store.dataset("train", batch_size=32, shuffle=True), batch_size=None)
         """
-        from tqlite.data import dataset, order, ranks, selection, shares, sources, views
+        from tqlite.data import dataset, order, ranks, selection, shares, sources, sweeps, views
 
         these_ranks = ranks.Ranks(rank, world_size)
         meeting = shares.meeting_for_new_dataset(these_ranks)
@@ -665,6 +665,9 @@ class Store:
             sharding = order.Sharding(these_ranks.world_size, batch_size, max_tokens, tail)
             shuffling = order.Shuffle(shuffle, seed)
             wanted = None if snapshot is None else selection.Snapshot(*snapshot)
-            batcher = shares.agreed_batcher(self._handle, query, style, wanted, meeting)
+            with contextlib.ExitStack() as stack:
+                if shuffling.on is True:
+                    stack.enter_context(sweeps.head_start(self._handle, query, sharding.world_size))
+                batcher = shares.agreed_batcher(self._handle, query, style, wanted, meeting)
             share = shares.Share(batcher, sharding, shuffling, these_ranks, meeting)
             return dataset.Dataset(share, transform)

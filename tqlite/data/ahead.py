@@ -5,9 +5,6 @@ host will use enough of it. Otherwise the coming rows are fetched, and of blocks
 """
 
 import collections
-import contextlib
-import os
-import resource
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,20 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tqlite.data import blocks, ranks
+from tqlite.data import blocks, ranks, sweeps
 from tqlite.data.batching import Batcher
-from tqlite.disk import cache, files, prefetch
-from tqlite.disk.prefetch import Fetch, Prefetcher, Ranges
+from tqlite.disk import cache, prefetch
+from tqlite.disk.prefetch import Fetch, Prefetcher
 from tqlite.values import compact
 from tqlite.values.extents import Ints
 
 STRETCH_BYTES, STRETCH_ROWS = 8 << 20, 4096
 
 _MOST_AHEAD = blocks.WINDOW_BYTES
-_SLACK = 0.1  # The share of bytes that may be read for nothing, to make reads fewer.
-_MOST_HOSTS = 8  # Among which a sweep pays: a row read by itself costs as much as thirty in one.
 _SWEEP_PATIENCE = 2.0  # Seconds. Beside a longer sweep, the coming rows are fetched.
-_PROBES = 32
 _STRETCHES_A_PROBE = 8
 _LONG_WAIT = 5.0  # Seconds.
 
@@ -47,28 +41,7 @@ class Manner(NamedTuple):
     world_size: int = 1
     readers: int = 1  # Workers or threads of this rank.
     block_size: int = 0
-    unread: compact.Array | None = (
-        None  # By blocks, whether each sample is one that the rank needs.
-    )
-
-
-class _Segments:
-    """Opens them for reads that the kernel must not lengthen."""
-
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        self._kept: dict[int, files.Descriptor] = {}
-        self._highest = min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2
-
-    def __call__(self, segment: int) -> files.Descriptor:
-        file = self._kept.get(segment)
-        if file is None:
-            file = files.Descriptor(files.segment_path(self._directory, segment))
-            with contextlib.suppress(AttributeError):
-                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-            if file.fd < self._highest:  # Numbers are reused, so this bounds the whole process.
-                self._kept[segment] = file
-        return file
+    unread: compact.Array | None = None  # By blocks, which samples the rank has yet to fetch.
 
 
 class ReadAhead:
@@ -78,13 +51,12 @@ class ReadAhead:
         self, batcher: Batcher, manner: Manner, on_long_waits: Callable[[], None] = lambda: None
     ) -> None:
         self._batcher, self._manner, self._on_long_waits = batcher, manner, on_long_waits
-        self._open = _Segments(batcher.access.directory)
-        self._coming, self._sweeper = Prefetcher(self._open), Prefetcher(self._open)
-        for prefetcher in (self._coming, self._sweeper):
-            weakref.finalize(self, prefetcher.stop)
+        self._open = prefetch.Segments(batcher.access.directory)
+        self._coming = Prefetcher(self._open)
+        weakref.finalize(self, self._coming.stop)
         self._stretch = batcher.rows_in(STRETCH_BYTES, STRETCH_ROWS)
         self._cold, self._rows_until_probe, self._cold_rows = False, 0, 0
-        self._sweep: Fetch | None = None
+        self._sweep: sweeps.Sweep | None = None
         self._may_sweep = manner.shuffled
         self._most_ahead = _MOST_AHEAD
         self._started, self._waited = time.monotonic(), 0.0
@@ -133,7 +105,7 @@ class ReadAhead:
             return None
         # In order, the rows between this reader's are those of the host's other readers.
         in_order = not self._manner.shuffled and self._manner.unread is None
-        slack = _SLACK + (self._readers_here() - 1 if in_order else 0)
+        slack = sweeps.SLACK + (self._readers_here() - 1 if in_order else 0)
         return self._coming.fetch(self._batcher.ranges(rows).in_pieces(slack))
 
     def _readers_here(self) -> int:
@@ -149,8 +121,8 @@ class ReadAhead:
     def _are_cold(self, rows: Ints) -> bool:
         """In order, a cached stretch says nothing of the next. Other findings hold for a while."""
         if self._rows_until_probe <= 0:
-            was_cold, probed = self._cold, rows[:: -(-len(rows) // _PROBES)]
-            self._cold = prefetch.are_cold(self._open, self._batcher.ranges(probed), _PROBES)
+            was_cold, probed = self._cold, rows[:: -(-len(rows) // prefetch.PROBES)]
+            self._cold = prefetch.are_cold(self._open, self._batcher.ranges(probed))
             if self._cold or self._manner.shuffled:
                 self._rows_until_probe = _STRETCHES_A_PROBE * min(self._stretch, 128 * len(rows))
             if self._cold and not was_cold:
@@ -163,23 +135,10 @@ class ReadAhead:
         self._cold_rows += len(rows)
         if self._may_sweep and self._cold_rows >= self._stretch // 2:
             self._may_sweep = False
-            if pieces := self._all_pieces():
-                self._sweep = self._sweeper.fetch(pieces)
-            else:
+            self._sweep = sweeps.start(self._batcher, self._manner.world_size)
+            if self._sweep is None:
                 self._batcher.access.expect_scattered_reads()
         if self._sweep and self._sweep.wait(_SWEEP_PATIENCE):
             self._sweep, self._cold, self._rows_until_probe = None, False, 0
             return True
         return False
-
-    def _all_pieces(self) -> Ranges | None:
-        """None if they are not worth sweeping."""
-        world_size, count = self._manner.world_size, len(self._batcher.selection)
-        if world_size > _MOST_HOSTS * ranks.on_this_host(world_size):
-            return None
-        room, parts = cache.room(), []
-        for rows in compact.position_runs(count):
-            parts.append(self._batcher.ranges(rows).in_pieces(_SLACK))
-            if (room := room - parts[-1].sizes.sum()) < 0:
-                return None
-        return Ranges.concatenated(parts).in_pieces(0)

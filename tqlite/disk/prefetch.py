@@ -10,6 +10,7 @@ import ctypes
 import functools
 import itertools
 import os
+import resource
 import time
 from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
@@ -18,17 +19,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tqlite.disk import cache, libc, threads
-from tqlite.disk.files import Descriptor
+from tqlite.disk.files import Descriptor, segment_path
 from tqlite.values import compact, sums
 from tqlite.values.extents import Ints
 
 READERS = 16  # They wait for the disk, and need no core.
 PIECE = 1 << 20
+PROBES = 32
 
 _PAGE, _PAGE_BITS = 4096, 28  # A file's number and a page's fit one number.
 _WIDEST_GAP = 32  # Pages, which cost about as much as a request of their own.
 _PIECES_A_TASK = 4  # Of one file, which so need not be opened for each.
-_PROBES_A_FILE = 16
 _SLOW = 25_000  # Nanoseconds. A cached byte takes two thousand, and no disk is as fast.
 
 Opener = Callable[[int], Descriptor]
@@ -79,7 +80,26 @@ def _bridged(starts: Ints, ends: Ints, bridges: compact.Array) -> tuple[Ints, In
     return starts[apart[:-1]], ends[apart[1:]]
 
 
-def are_cold(open_file: Opener, ranges: Ranges, probes: int) -> bool:
+class Segments:
+    """Opens them for reads that the kernel must not lengthen, unless they are `streamed`."""
+
+    def __init__(self, directory: str, *, streamed: bool = False) -> None:
+        self._directory, self._streamed = directory, streamed
+        self._kept: dict[int, Descriptor] = {}
+        self._highest = min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2
+
+    def __call__(self, segment: int) -> Descriptor:
+        file = self._kept.get(segment)
+        if file is None:
+            file = Descriptor(segment_path(self._directory, segment))
+            if not self._streamed and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
+            if file.fd < self._highest:  # Numbers are reused, so this bounds the whole process.
+                self._kept[segment] = file
+        return file
+
+
+def are_cold(open_file: Opener, ranges: Ranges, probes: int = PROBES) -> bool:
     """Whether some of them are slow to read. Linux tells only a file's writers what is cached."""
     byte, slow = ctypes.create_string_buffer(1), 0
     step = max(1, len(ranges.sizes) // probes)
@@ -130,16 +150,16 @@ class Prefetcher:
     """Reads what it is asked for, in that order, until it is stopped."""
 
     def __init__(self, open_file: Opener) -> None:
-        self._open_file = open_file
+        self._open_file, self._stopped = open_file, False
         self._tasks: collections.deque[tuple[Fetch, int, list[tuple[int, int, int]]]]
         self._tasks = collections.deque()
         self._readers: list[threads.Job[None]] = []
         self._scratch = np.empty(PIECE, np.uint8).data  # All readers write to it, and none reads.
 
-    def fetch(self, pieces: Ranges) -> Fetch:
-        """`pieces` are as `in_pieces` gives them."""
+    def fetch(self, pieces: Ranges, in_a_row: int = 1) -> Fetch:
+        """`pieces` are as `in_pieces` gives them. A reader takes at least `in_a_row` of them."""
         few_or_large = len(pieces.sizes) < 4 * READERS or pieces.sizes.mean() > PIECE / 16
-        most, tasks = 1 if few_or_large else _PIECES_A_TASK, []
+        most, tasks = max(in_a_row, 1 if few_or_large else _PIECES_A_TASK), []
         for file, of_file in itertools.groupby(pieces.each(), lambda piece: piece[0]):
             while task := list(itertools.islice(of_file, most)):
                 tasks.append((file, task))
@@ -160,6 +180,8 @@ class Prefetcher:
                 try:
                     opened = self._open_file(file)
                     for _, offset, size in pieces:
+                        if self._stopped:
+                            break
                         os.preadv(opened.fd, [self._scratch[:size]], offset)
                 except OSError:
                     pass
@@ -167,6 +189,7 @@ class Prefetcher:
                     fetch.count_task()
 
     def stop(self) -> None:
+        self._stopped = True
         self._tasks.clear()
 
 
@@ -195,5 +218,5 @@ class WholeFile:
         self._expected = 0
         pieces = Ranges(*np.array([[0], [0], [self._size]])).in_pieces(0)
         opened = functools.cache(lambda _: Descriptor(self._path))
-        if are_cold(opened, pieces, _PROBES_A_FILE) and self._size < cache.room():
+        if are_cold(opened, pieces) and self._size < cache.room():
             fetch_now(opened, pieces, 0)
