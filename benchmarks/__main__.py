@@ -16,6 +16,9 @@ SUITES = (
     "shapes",
     "unsynced",
     "loading",
+    "workers",
+    "cold",
+    "large",
     "checks",
     "buffers",
     "storage",
@@ -35,6 +38,7 @@ def _row(result: Result) -> str:
 
 
 def _suite(name: str) -> list[Result]:
+    multiprocessing.set_start_method(None, force=True)  # As in a script, for DataLoader workers.
     results = []
     for result in importlib.import_module(f"benchmarks.{name}").run():
         print(_row(result), flush=True)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -10,7 +11,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import torch
 
 OURS = "tqlite"
 
@@ -103,14 +107,43 @@ def against_best(
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[str]:
-    """A directory on the disk that is measured: `TMPDIR` chooses it."""
-    folder = tempfile.mkdtemp(prefix="tqlite-benchmark-")
+def scratch(parent: str | None = None) -> Iterator[str]:
+    """A directory on the disk that is measured, which `TMPDIR` chooses by default."""
+    folder = tempfile.mkdtemp(prefix="tqlite-benchmark-", dir=parent)
     try:
         yield folder
     finally:
         shutil.rmtree(folder)
         os.sync()
+
+
+def drop_caches(folder: str) -> None:
+    gc.collect()  # Pages that are mapped would stay.
+    os.sync()
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _send_result(work: Callable[[], Any], sender: Any) -> None:
+    torch.set_num_threads(1)  # As under torchrun. OpenMP's threads do not survive a fork.
+    sender.send(work())
+
+
+def in_processes(*works: Callable[[], Any]) -> list[Any]:
+    """Their results. They are forked, and run side by side."""
+    context, running = multiprocessing.get_context("fork"), []
+    for work in works:
+        results, sender = context.Pipe(duplex=False)
+        process = context.Process(target=_send_result, args=(work, sender))
+        process.start()
+        sender.close()
+        running.append((process, results))
+    try:
+        return [results.recv() for _, results in running]
+    finally:
+        for process, _ in running:
+            process.join()
 
 
 class PlainWriter:
