@@ -1,10 +1,11 @@
 """How batches leave a `DataLoader` worker.
 
 torch makes a file in /dev/shm for each tensor, and passes its descriptor over a socket. Here each
-worker has one nameless file in memory, which the loader's process made. The bytes of tensors are
-copied into it and out again, and only the rest goes through torch's pipe.
+worker has one nameless file in memory, which the loader's process made. Each message is copied
+into it and out again, and only its place goes through torch's pipe.
 """
 
+import array
 import contextlib
 import io
 import itertools
@@ -41,19 +42,21 @@ class Route:
     def __reduce__(self) -> Recipe:
         return _adopt, (self.number, reduction.DupFd(self._fd), self._loader_pid)
 
-    def put(self, buffers: list[memoryview]) -> int:
-        slot = 0
+    def put(self, parts: list[memoryview]) -> tuple[int, int]:
+        """Returns where they are, and how many. Their sizes come first."""
+        slot, sizes = 0, array.array("q", map(len, parts))
         while os.pread(self._fd, 1, slot) == _TAKEN:
             slot += _SLOT
-        files.write(self._fd, buffers, slot + 1)
+        files.write(self._fd, [sizes.tobytes(), *parts], slot + 1)
         os.pwrite(self._fd, _TAKEN, slot)
-        return slot
+        return slot, len(parts)
 
-    def take(self, slot: int, sizes: list[int]) -> list[Data]:
-        arrays = list(map(arena.new_array, sizes))
-        files.read(self._fd, [array.data for array in arrays], slot + 1)
+    def take(self, slot: int, count: int) -> list[Data]:
+        sizes = array.array("q", os.pread(self._fd, 8 * count, slot + 1))
+        parts = list(map(arena.new_array, sizes))
+        files.read(self._fd, [part.data for part in parts], slot + 1 + 8 * count)
         os.pwrite(self._fd, _FREE, slot)
-        return arrays
+        return parts
 
 
 def _close(fd: int, loader_pid: int) -> None:
@@ -100,9 +103,11 @@ def _adopt(number: int, duplicate: Any, loader_pid: int) -> None:
 def use_in_worker(queue: Any, worker: int) -> None:
     """Make parcels of all that this worker sends to its loader."""
     route = _adopted[0] if _adopted else _by_queue.get(queue, {}).get(worker)
-    put, reducers = queue.put, private.process_reducers()
+    reducers = private.process_reducers()
     reducers |= {torch.Tensor: _reduce_tensor, private.Jagged: private.reduce_jagged}
-    queue.put = lambda message: put(_Parcel(message, route, reducers))
+    # What a route leaves for the pipe is too short to fill it, and so needs no thread to wait.
+    send = private.sender_without_thread(queue) if route else queue.put
+    queue.put = lambda message: send(_Parcel(message, route, reducers))
 
 
 class _Parcel:
@@ -114,24 +119,24 @@ class _Parcel:
         pickler = pickle.Pickler(pickled, 5, buffer_callback=buffers.append)
         pickler.dispatch_table = reducers
         pickler.dump(message)
-        self._recipe = _packed(pickled.getvalue(), [buffer.raw() for buffer in buffers], route)
+        self._recipe = _packed([pickled.getbuffer(), *(each.raw() for each in buffers)], route)
 
     def __reduce__(self) -> Recipe:
         return self._recipe
 
 
-def _packed(pickled: bytes, buffers: list[memoryview], route: Route | None) -> Recipe:
-    if route and buffers:
+def _packed(parts: list[memoryview], route: Route | None) -> Recipe:
+    if route:
         with contextlib.suppress(OSError):
-            return _unpack, (pickled, route.number, route.put(buffers), list(map(len, buffers)))
-    return _load, (pickled, list(map(bytearray, buffers)))
+            return _unpack, (route.number, *route.put(parts))
+    return _load, tuple(map(bytearray, parts))
 
 
-def _unpack(pickled: bytes, number: int, slot: int, sizes: list[int]) -> Any:
-    return _load(pickled, _by_number[number].take(slot, sizes))
+def _unpack(number: int, slot: int, count: int) -> Any:
+    return _load(*_by_number[number].take(slot, count))
 
 
-def _load(pickled: bytes, buffers: list[Any]) -> Any:
+def _load(pickled: Any, *buffers: Any) -> Any:
     return pickle.loads(pickled, buffers=buffers)
 
 
@@ -144,9 +149,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         if span <= tensor.numel():  # It is permuted or expanded, and stays so.
             return torch.as_strided, (tensor.as_strided((span,), (1,)), tuple(shape), strides)
         tensor = tensor.contiguous()
-    array = as_array(tensor)
-    buffer = pickle.PickleBuffer(array.data)
-    return assemble.from_bytes, (buffer, dtypes.name_of(tensor.dtype), array.itemsize, array.shape)
+    data, dtype = as_array(tensor).data, dtypes.name_of(tensor.dtype)
+    return assemble.from_bytes, (pickle.PickleBuffer(data), dtype, data.itemsize, data.shape)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import operator
+import pickle
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -170,6 +171,18 @@ def has_workers(iterator: Any) -> bool:
 def next_worker(iterator: Any) -> tuple[Any, int]:
     """Of an iterator that is starting workers: the queue that they answer by, and the next id."""
     return iterator._worker_result_queue, len(iterator._workers)
+
+
+def sender_without_thread(queue: Any) -> Callable[[Any], None]:
+    """As a multiprocessing queue's `put`. Waking its thread costs more than a batch does."""
+
+    def send(message: Any) -> None:
+        pickled = pickle.dumps(message)
+        queue._sem.acquire()
+        with queue._wlock:
+            queue._writer.send_bytes(pickled)
+
+    return send
 
 
 def process_reducers() -> dict[type, Any]:
