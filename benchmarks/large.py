@@ -6,6 +6,7 @@ It needs Linux, and for the second part, the right to make a memory cgroup.
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -51,14 +52,11 @@ def _many_samples() -> Iterator[Result]:
     for millions in (3, 10):
         with scratch() as folder:
             path, count = f"{folder}/store", millions * 1_000_000
-            in_processes(functools.partial(_write_short_rows, path, count))
-            [(held, seconds)] = in_processes(functools.partial(_held_by_a_rank, path))
+            stored(corpus_of(count, 16), path, 50000).close()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:  # It has no freed memory.
+                held, seconds = pool.apply(_held_by_a_rank, (path,))
             work, note = f"memory of rank 0 of 64, {millions} million", f"ready in {seconds:.1f} s"
             yield Result(work, held, "allowed", 79 * millions, 1, note, "MB")
-
-
-def _write_short_rows(path: str, count: int) -> None:
-    stored(corpus_of(count, 16), path, 50000).close()
 
 
 @contextlib.contextmanager

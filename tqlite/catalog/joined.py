@@ -34,6 +34,7 @@ class Parts(NamedTuple):
     tags: bool = True
     extents: bool = True
     checked: bool = True  # A damaged sample must still be moved, and cleared.
+    check_later: bool = False  # With `check_seals`.
 
 
 class DamagedRow(NamedTuple):
@@ -67,7 +68,11 @@ def fetch(
         )
         if not parts.keys and size == len(asked):
             batch.keys = asked
-        if not (seal_sums and batch.keys) or _matches_seals(batch, parts, *seal_sums):
+        if not (seal_sums and batch.keys):
+            return batch
+        if parts.check_later:
+            batch.stored_seals = seal_sums
+        if parts.check_later or _matches_seals(batch, parts, *seal_sums):
             return batch
         cause = _UNREADABLE
     except (TypeError, ValueError):
@@ -122,6 +127,15 @@ def _schemas(db: Database, partition: Partition, joined: str, count: int) -> lis
     if None in schemas or not (alike or len(ids) == count):
         raise DamagedError("the catalog is damaged: a sample's schema is missing")
     return schemas * count if alike else schemas  # type: ignore[return-value]
+
+
+def check_seals(batch: Batch, parts: Parts) -> None:
+    try:
+        if not batch.stored_seals or _matches_seals(batch, parts, *batch.stored_seals):
+            return
+    except (TypeError, ValueError):
+        pass
+    raise DamagedError(_UNREADABLE)
 
 
 def _matches_seals(

@@ -12,6 +12,7 @@ from tqlite.catalog import joined
 from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.joined import DamagedRow, Parts as Parts, Select
 from tqlite.catalog.tables import KEPT, LIVE
+from tqlite.disk import threads
 from tqlite.errors import DamagedError, KeyNotFoundError, brief, listed
 from tqlite.values.batch import ID_MASK, Batch, Partition, in_order_asked
 from tqlite.values.names import FieldPath
@@ -217,6 +218,21 @@ def pages(
         if batch:
             yield batch
         first = end + 1
+
+
+def hasty_pages(
+    db: Database, partition: Partition, scope: Scope, parts: Parts, size: int
+) -> Iterator[Batch]:
+    """As `pages`, but each is checked in a helper while SQLite reads the next. So none can be
+    trusted before the last is taken, and an error does not name the sample."""
+    parts, check = parts._replace(check_later=scope.tables == (LIVE,)), None
+    for batch in pages(within(db), partition, scope, parts, size):
+        if check:
+            check.result()
+        yield batch
+        check = threads.start(joined.check_seals, batch, parts)
+    if check:
+        check.result()
 
 
 def _page(

@@ -16,7 +16,7 @@ from tqlite.data.field_extents import ABSENT, FieldExtents
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
 from tqlite.engine.engine import Handle
-from tqlite.errors import FieldNotFoundError, InvalidInputError, brief
+from tqlite.errors import DamagedError, FieldNotFoundError, InvalidInputError, brief
 from tqlite.tensors import tagging
 from tqlite.values import compact, tags
 from tqlite.values.batch import Batch, keys_not_found
@@ -162,21 +162,24 @@ class _Page(NamedTuple):
         return self.fields.pop(path, None) or FieldExtents.of([], self.keys.size)
 
 
-def _batches(db: Database, query: Query) -> Iterator[Batch]:
+def _batches(db: Database, query: Query, *, hasty: bool) -> Iterator[Batch]:
     """In first-put order, or that of the keys asked for, each as often as it was asked."""
     [partition] = reads.chosen_partitions(db, query.partition, kept=query.cleared)
     parts = reads.Parts(numbers=False, tags=bool(query.tests or query.tags))
     tables = reads.tables_for(kept=query.cleared)
     if query.keys is None:
-        scope = reads.Scope(tables)
-        yield from reads.pages(reads.within(db), partition, scope, parts, reads.LARGE_PAGE)
+        walk = partition, reads.Scope(tables), parts, reads.LARGE_PAGE
+        yield from reads.hasty_pages(db, *walk) if hasty else reads.pages(reads.within(db), *walk)
     elif batch := reads.as_asked(db, partition, query.keys, tables, parts):
         yield batch
 
 
 def _read(db: Database, query: Query) -> tuple[int, Seen, list[_Page]]:
     with connection.passing_through(db):
-        pages = [_Page.of(batch, query) for batch in _batches(db, query)]
+        try:
+            pages = [_Page.of(batch, query) for batch in _batches(db, query, hasty=True)]
+        except DamagedError:  # This way names the sample.
+            pages = [_Page.of(batch, query) for batch in _batches(db, query, hasty=False)]
     paths = {path: None for page in pages for path in page.fields}
     partition = reads.partition(db, query.partition)
     return reads.version(db), shapes.seen(reads.within(db), partition, paths), pages

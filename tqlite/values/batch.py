@@ -74,6 +74,8 @@ class Batch:
     caller needs them row by row.
     """
 
+    stored_seals: Sequence[Sequence[int]] = ()  # Their sums, if they are yet to be compared.
+
     def __init__(
         self,
         partition: Partition,
