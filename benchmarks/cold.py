@@ -14,7 +14,7 @@ import tqlite
 
 from .harness import OURS, Result, against_best, drop_caches, in_processes, race, scratch
 from .loader_peers import BARE, BATCH, FASTEST, Corpus, Take, through_loader, written
-from .loading import consume, corpus_of, stored, with_rate
+from .loading import consume, corpus_of, read_in_order, stored, with_rate
 from .workloads import checksum
 
 RANKS = 4
@@ -61,6 +61,15 @@ class _Disk:
         result = against_best(f"{self._name}: {how}", times, target, (BARE,))
         return with_rate(result, len(self._corpus))
 
+    def by_blocks(self) -> Result:
+        def ours() -> int:
+            with self._open() as store:
+                return consume(store.dataset("p", batch_size=BATCH, shuffle="blocks"))
+
+        plain = functools.partial(read_in_order, f"{self._folder}/store")
+        times = self._race({OURS: ours, "reading the files in order": plain})
+        return with_rate(against_best(f"{self._name}: by blocks", times, 1), len(self._corpus))
+
     def gather(self) -> Result:
         rows = self._corpus.shuffled()[0]
 
@@ -95,5 +104,6 @@ def run() -> Iterator[Result]:
             yield disk.epoch("an epoch", 3)
             yield disk.epoch("with two workers", None, workers=2)
             yield disk.epoch(f"on {RANKS} ranks of one host", None, ranks=RANKS)
+            yield disk.by_blocks()
             yield disk.gather()
             yield disk.scan()

@@ -19,7 +19,7 @@ import tqlite
 
 from .harness import OURS, Result, against_best, drop_caches, in_processes, race, scratch
 from .loader_peers import BATCH
-from .loading import consume, corpus_of, stored, with_rate
+from .loading import consume, corpus_of, read_in_order, stored, with_rate
 
 ROWS, ROW_BYTES, CLASSES = 500_000, 2056, 1000
 MEMORY_LIMIT = 400 << 20
@@ -95,15 +95,6 @@ def _epoch(path: str, **options: Any) -> float:
     return time.perf_counter() - started
 
 
-def _read_in_order(path: str) -> float:
-    started, block = time.perf_counter(), np.empty(1 << 20, np.uint8)
-    for segment in sorted(Path(path, "segments").iterdir()):
-        with open(segment, "rb", buffering=0) as file:
-            while count := file.readinto(block):
-                block[:count].view(np.uint32).sum(dtype=np.uint32)
-    return time.perf_counter() - started
-
-
 def _larger_than_memory(path: str, container: Path) -> Iterator[Result]:
     def cold(work: Callable[..., float], *args: Any, **options: Any) -> float:
         def inside() -> float:
@@ -122,7 +113,7 @@ def _larger_than_memory(path: str, container: Path) -> Iterator[Result]:
     ):
         read = cold(_bytes_read_for_each, batches, **options)
         yield Result(f"bytes read for each one, {how}", read, "allowed", allowed, 1, unit="B")
-    turns = [(cold(_epoch, shuffle="blocks"), cold(_read_in_order)) for _ in range(5)]
+    turns = [(cold(_epoch, shuffle="blocks"), cold(read_in_order)) for _ in range(5)]
     blocks, plain = np.median(turns, 0).tolist()
     for how, seconds, target in (
         ("by blocks", blocks, 1),

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,16 @@ def stored(
 
 def consume(batches: Iterable[Any]) -> int:
     return sum(map(checksum, batches)) % (1 << 32)
+
+
+def read_in_order(path: str) -> float:
+    """The seconds that it takes to read and sum a store's segments, as plain files."""
+    started, block = time.perf_counter(), np.empty(1 << 20, np.uint8)
+    for segment in sorted(Path(path, "segments").iterdir()):
+        with open(segment, "rb", buffering=0) as file:
+            while count := file.readinto(block):
+                block[:count].view(np.uint32).sum(dtype=np.uint32)
+    return time.perf_counter() - started
 
 
 def with_rate(result: Result, samples: int) -> Result:
