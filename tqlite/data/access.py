@@ -39,9 +39,9 @@ class Access:
         """What to copy values from, or None to read them with `pread`."""
         return self._mapped or (None if self._unmapped else self.reader.mapped(lasting=True))
 
-    def expect_scattered_reads(self) -> None:
+    def stop_reading_around(self) -> None:
         if self._mapped:
-            self._mapped.advise_scattered()
+            self._mapped.stop_reading_around()
 
     def hold(self) -> None:
         """Before any reading. It pins the segments in this process too, if that is a new one."""

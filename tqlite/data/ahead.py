@@ -53,7 +53,9 @@ class ReadAhead:
         self._batcher, self._manner, self._on_long_waits = batcher, manner, on_long_waits
         self._open = prefetch.Segments(batcher.access.directory)
         self._coming = Prefetcher(self._open)
-        weakref.finalize(self, self._coming.stop)
+        self._streams = Prefetcher(prefetch.Segments(batcher.access.directory, streamed=True))
+        for prefetcher in (self._coming, self._streams):
+            weakref.finalize(self, prefetcher.stop)
         self._stretch = batcher.rows_in(STRETCH_BYTES, STRETCH_ROWS)
         self._cold, self._rows_until_probe, self._cold_rows = False, 0, 0
         self._sweep: sweeps.Sweep | None = None
@@ -106,7 +108,10 @@ class ReadAhead:
         # In order, the rows between this reader's are those of the host's other readers.
         in_order = not self._manner.shuffled and self._manner.unread is None
         slack = sweeps.SLACK + (self._readers_here() - 1 if in_order else 0)
-        return self._coming.fetch(self._batcher.ranges(rows).in_pieces(slack))
+        pieces = self._batcher.ranges(rows).in_pieces(slack)
+        if in_order and pieces.are_dense():
+            return self._streams.fetch(pieces, STRETCH_BYTES // prefetch.PIECE)
+        return self._coming.fetch(pieces)
 
     def _readers_here(self) -> int:
         return self._manner.readers * ranks.on_this_host(self._manner.world_size)
@@ -126,6 +131,8 @@ class ReadAhead:
             if self._cold or self._manner.shuffled:
                 self._rows_until_probe = _STRETCHES_A_PROBE * min(self._stretch, 128 * len(rows))
             if self._cold and not was_cold:
+                if not self._may_sweep:
+                    self._batcher.access.stop_reading_around()
                 self._most_ahead = min(_MOST_AHEAD, cache.room() // (4 * self._readers_here()))
         self._rows_until_probe -= len(rows)
         return self._cold
@@ -137,7 +144,7 @@ class ReadAhead:
             self._may_sweep = False
             self._sweep = sweeps.start(self._batcher, self._manner.world_size)
             if self._sweep is None:
-                self._batcher.access.expect_scattered_reads()
+                self._batcher.access.stop_reading_around()
         if self._sweep and self._sweep.wait(_SWEEP_PATIENCE):
             self._sweep, self._cold, self._rows_until_probe = None, False, 0
             return True

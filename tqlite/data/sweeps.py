@@ -25,14 +25,10 @@ _MANY = 20_000  # Fewer samples are selected too soon for a head start to matter
 
 
 class Sweep:
-    """It goes on until it is done, stopped or collected.
-
-    Where the data is dense, each reader has a long stream, which the kernel reads ahead of. It then
-    uses larger pages, which are several times cheaper to fill, to map and to unmap.
-    """
+    """It goes on until it is done, stopped or collected."""
 
     def __init__(self, directory: str, pieces: Ranges) -> None:
-        dense = 2 * pieces.sizes.sum() > prefetch.PIECE * len(pieces.sizes)
+        dense = pieces.are_dense()
         stream = min(_LONGEST_STREAM, len(pieces.sizes) // prefetch.READERS) if dense else 1
         prefetcher = prefetch.Prefetcher(prefetch.Segments(directory, streamed=dense))
         self.stop = weakref.finalize(self, prefetcher.stop)

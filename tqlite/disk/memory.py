@@ -110,8 +110,9 @@ class MappedSegments:
     def _located(self, mappings: list[Data], places: Ints) -> "Located":
         return Located(mappings, places)
 
-    def advise_scattered(self) -> None:
-        """Keep the kernel from reading around a page that is missing."""
+    def stop_reading_around(self) -> None:
+        """Keep the kernel from reading around a page that is missing. It then also stops favouring
+        the pages that were used over those that were fetched ahead, and are yet to be."""
         for mapping, _, _ in list(self._files.values()):
             libc.madvise(_address(mapping), len(mapping), mmap.MADV_RANDOM)
 

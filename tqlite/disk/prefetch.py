@@ -48,6 +48,10 @@ class Ranges(NamedTuple):
     def part(self, chosen: Ints | slice) -> "Ranges":
         return Ranges(self.files[chosen], self.offsets[chosen], self.sizes[chosen])
 
+    def are_dense(self) -> bool:
+        """Of pieces: whether they are mostly whole ones, and so lie in long runs."""
+        return bool(4 * self.sizes.sum() > 3 * PIECE * len(self.sizes))
+
     def each(self) -> list[tuple[int, int, int]]:
         return list(zip(*(column.tolist() for column in self), strict=True))
 
@@ -81,7 +85,10 @@ def _bridged(starts: Ints, ends: Ints, bridges: compact.Array) -> tuple[Ints, In
 
 
 class Segments:
-    """Opens them for reads that the kernel must not lengthen, unless they are `streamed`."""
+    """Opens them for reads that the kernel must not lengthen, unless they are `streamed`.
+
+    The kernel reads ahead of a stream in larger pages, which are cheaper to fill and to map.
+    """
 
     def __init__(self, directory: str, *, streamed: bool = False) -> None:
         self._directory, self._streamed = directory, streamed
