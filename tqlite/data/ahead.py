@@ -22,6 +22,7 @@ from tqlite.values.extents import Ints
 STRETCH_BYTES, STRETCH_ROWS = 8 << 20, 4096
 
 _MOST_AHEAD = blocks.WINDOW_BYTES
+_MOST_MAPPED = 1 << 15  # Pieces, each of which may take 4 kB of page tables.
 _SWEEP_PATIENCE = 2.0  # Seconds. Beside a longer sweep, the coming rows are fetched.
 _STRETCHES_A_PROBE = 8
 _LONG_WAIT = 5.0  # Seconds.
@@ -60,7 +61,7 @@ class ReadAhead:
         self._cold, self._rows_until_probe, self._cold_rows = False, 0, 0
         self._sweep: sweeps.Sweep | None = None
         self._may_sweep = manner.shuffled
-        self._most_ahead = _MOST_AHEAD
+        self._most_ahead, self._pieces_mapped = _MOST_AHEAD, 0
         self._started, self._waited = time.monotonic(), 0.0
 
     def through(self, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
@@ -109,9 +110,17 @@ class ReadAhead:
         in_order = not self._manner.shuffled and self._manner.unread is None
         slack = sweeps.SLACK + (self._readers_here() - 1 if in_order else 0)
         pieces = self._batcher.ranges(rows).in_pieces(slack)
+        self._count_mapped(len(pieces.sizes))
         if in_order and pieces.are_dense():
             return self._streams.fetch(pieces, STRETCH_BYTES // prefetch.PIECE)
         return self._coming.fetch(pieces)
+
+    def _count_mapped(self, pieces: int) -> None:
+        self._pieces_mapped += pieces
+        mapped = self._batcher.access.lasting_mappings()
+        if mapped and self._pieces_mapped > _MOST_MAPPED:
+            self._pieces_mapped = 0
+            mapped.free_page_tables()
 
     def _readers_here(self) -> int:
         return self._manner.readers * ranks.on_this_host(self._manner.world_size)

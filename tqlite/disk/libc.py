@@ -19,6 +19,7 @@ def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> 
 # `mmap.mmap` holds a descriptor for each mapping before Python 3.13; the C call holds none.
 mmap = _function(_library, "mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
 munmap = _function(_library, "munmap", c_int, c_void_p, c_size_t)
+mremap = _function(_library, "mremap", c_ssize_t, c_void_p, c_size_t, c_size_t, c_int, c_void_p)
 madvise = _function(_library, "madvise", c_int, c_void_p, c_size_t, c_int)
 malloc_trim = _function(_library, "malloc_trim", c_int, c_size_t)
 process_vm_writev = _function(

@@ -20,6 +20,7 @@ from tqlite.values.extents import Data, Ints, uniform
 
 ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SHORT, _WIDEST_WINDOW = 512, 1 << 14
+_MAY_MOVE, _FIXED = 1, 2  # Flags of `mremap`.
 _CACHED = 96 << 10
 _LARGE = 4 << 20  # From here on, threads pay.
 
@@ -115,6 +116,14 @@ class MappedSegments:
         the pages that were used over those that were fetched ahead, and are yet to be."""
         for mapping, _, _ in list(self._files.values()):
             libc.madvise(_address(mapping), len(mapping), mmap.MADV_RANDOM)
+
+    def free_page_tables(self) -> None:
+        """They take 0.2% of all that was ever read, until a new mapping replaces the old one."""
+        for mapping, _, _ in list(self._files.values()) if libc.mremap else ():
+            address, length = _address(mapping), len(mapping)
+            twin = libc.mremap(address, 0, length, _MAY_MOVE, None)
+            if twin != -1 and libc.mremap(twin, length, length, _MAY_MOVE | _FIXED, address) == -1:
+                libc.munmap(twin, length)
 
     def locate(self, segments: Ints, offsets: Ints, sizes: Ints) -> "Located":
         if np.count_nonzero(sizes) < len(sizes):  # An empty value does not keep its segment alive.
