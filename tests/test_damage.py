@@ -28,6 +28,7 @@ from support import (
 from test_values import OBJECTS
 
 import tqlite
+from tqlite.catalog import reads
 from tqlite.tensors import assemble, encode
 from tqlite.values import objects, where
 
@@ -136,6 +137,16 @@ def test_a_damaged_or_newer_catalog_is_a_clear_error(closed, path, harm, message
             tqlite.open(path, readonly=readonly)
     cli("ls", path, status=1)
     assert len(segments(path)) == 2
+
+
+@pytest.mark.parametrize("key", ["0-0", "1-0", "1-11"])
+@pytest.mark.parametrize("change", ["seal = seal + 1", "extents = x'00'"])
+def test_a_dataset_names_a_damaged_row_of_any_page(closed, path, monkeypatch, change, key):
+    monkeypatch.setattr(reads, "LARGE_PAGE", 5)
+    sql(path, f"UPDATE samples SET {change} WHERE key = '{key}'")
+    named = pytest.raises(tqlite.DamagedError, match=f"key '{key}' in partition 'p'")
+    with tqlite.open(path, readonly=True) as store, named:
+        store.dataset("p")
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,11 @@ import pytest
 import torch
 from support import FORK, Child, column, eventually, open_files
 from tensordict import TensorDict
+from torch.utils.data import DataLoader
 
 import tqlite
+from tqlite.data import sweeps
+from tqlite.disk import prefetch
 from tqlite.engine import put
 
 PACKAGE = os.path.dirname(tqlite.__file__)
@@ -88,6 +91,17 @@ def scanning(store, step):
 
 def loading(store, step):
     yield lambda: [int(each["x"][1]) for each in store.dataset("p")] == [1] * 3, all_at(0)
+
+
+def loading_cold(store, step):
+    def load():
+        loaders = [DataLoader(store.dataset("p", shuffle=how), 2) for how in (True, "blocks")]
+        return [batch["x"][:, 1].sum() for each in loaders for batch in each] == [2, 1] * 2
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefetch, "are_cold", lambda *_: True)
+        patch.setattr(sweeps, "_MANY", 0)
+        yield load, all_at(0)
 
 
 def compacting(store, step):
@@ -170,7 +184,7 @@ def forking(store, step):
 OPERATIONS = [
     *(putting, putting_in_blocks, clearing, clearing_by_filter, getting, getting_in_threads),
     *(listing, scanning, loading, compacting, saving, restoring, importing, opening),
-    *(filling_a_buffer, committing_a_buffer, fetching, forking),
+    *(filling_a_buffer, committing_a_buffer, loading_cold, fetching, forking),
 ]
 
 

@@ -75,6 +75,34 @@ def test_loader_resumes_under_another_world_size(make, store, options):
     assert len(steps) == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": None, "max_tokens": 60}])
+def test_blocks_keep_a_datasets_promises(store, options):
+    def make(rank, world_size):
+        place = {"rank": rank, "world_size": world_size}
+        return store.dataset("p", shuffle="blocks", **{"batch_size": 8} | options | place)
+
+    fields = {"n": torch.arange(3001), "r": jagged(torch.ones(1 + n % 9) for n in range(3001))}
+    store.kv_batch_put(map(str, range(3001)), "p", fields)
+    dataset = make(1, 2)
+    first, second = numbers(dataset), numbers(dataset)
+    assert first != second
+    assert numbers(torch.utils.data.DataLoader(make(1, 2), None, num_workers=3)) == first
+    seen = []
+    for dataset in (make(0, 2), make(1, 2)):
+        seen += numbers(itertools.islice(dataset, 30))
+    state, steps = json.loads(json.dumps(dataset.state_dict())), set()
+    for dataset in (make(rank, 3) for rank in range(3)):
+        dataset.load_state_dict(state)
+        seen += (rest := numbers(dataset))
+        steps.add(len(rest))
+    assert sorted(n for batch in seen for n in batch) == list(range(3001))
+    assert len(steps) == 1
+    with pytest.raises(tqlite.SnapshotError, match="blocks"):
+        store.dataset("p", shuffle=True).load_state_dict(state)
+    with pytest.raises(tqlite.InvalidInputError, match="True, False or 'blocks'"):
+        store.dataset("p", shuffle="block")
+
+
 def test_a_state_of_other_data_or_another_seed_is_refused(make):
     state = make().state_dict()
     for options in ({"seed": 1}, {"keys": list(map(str, range(1, 101)))}, {"fields": "n"}):
