@@ -4,6 +4,7 @@ Samples come as a `Batch`, by key, by number or page by page.
 """
 
 import json
+import math
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -382,4 +383,5 @@ def free_pages(db: Database) -> int:
 
 
 def integrity(db: Database) -> list[str]:
+    db.expect_reads(walked=math.inf)
     return [text for (text,) in db.execute("PRAGMA integrity_check").fetchall() if text != "ok"]
