@@ -25,6 +25,7 @@ _MOST_AHEAD = blocks.WINDOW_BYTES
 _MOST_MAPPED = 1 << 15  # Pieces, each of which may take 4 kB of page tables.
 _SWEEP_PATIENCE = 2.0  # Seconds. Beside a longer sweep, the coming rows are fetched.
 _STRETCHES_A_PROBE = 8
+_PROBES_OF_NEIGHBOURS = 6  # Rows that lie together are mostly cached together.
 _LONG_WAIT = 5.0  # Seconds.
 
 
@@ -135,7 +136,8 @@ class ReadAhead:
     def _are_cold(self, rows: Ints) -> bool:
         """In order, a cached stretch says nothing of the next. Other findings hold for a while."""
         if self._rows_until_probe <= 0:
-            was_cold, probed = self._cold, rows[:: -(-len(rows) // prefetch.PROBES)]
+            probes = prefetch.PROBES if self._manner.shuffled else _PROBES_OF_NEIGHBOURS
+            was_cold, probed = self._cold, rows[:: -(-len(rows) // probes)]
             self._cold = prefetch.are_cold(self._open, self._batcher.ranges(probed))
             if self._cold or self._manner.shuffled:
                 self._rows_until_probe = _STRETCHES_A_PROBE * min(self._stretch, 128 * len(rows))
