@@ -45,15 +45,15 @@ def _copy(addresses: Ints, sizes: Ints | int) -> Data:
 
 
 class _GuardedRanges(Located):
-    def _copy_alike(self, places: Ints, size: int) -> Data:
-        return _copy(self._addresses(places) + ORIGIN, size)
+    def _copy_alike(self, addresses: Ints, size: int) -> Data:
+        return _copy(addresses + ORIGIN, size)
 
-    def _copy(self, places: Ints, sizes: Ints, watcher: Watcher) -> Data:
-        return _copy(self._addresses(places) + ORIGIN, sizes)
+    def _copy(self, addresses: Ints, sizes: Ints, watcher: Watcher) -> Data:
+        return _copy(addresses + ORIGIN, sizes)
 
 
 class GuardedSegments(MappedSegments):
     """Their copies raise a `DamagedError` where others would end the process."""
 
-    def _located(self, mappings: list[Data], places: Ints) -> Located:
-        return _GuardedRanges(mappings, places)
+    def _located(self, mappings: list[Data], addresses: Ints) -> Located:
+        return _GuardedRanges(mappings, addresses)

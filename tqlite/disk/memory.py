@@ -19,6 +19,7 @@ from tqlite.errors import DamagedError
 from tqlite.values.extents import Data, Ints, uniform
 
 ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
+_SPACE = memoryview((ctypes.c_char * (1 << 48)).from_address(ORIGIN)).cast("B").toreadonly()
 _SHORT, _WIDEST_WINDOW = 512, 1 << 14
 _MAY_MOVE, _FIXED = 1, 2  # Flags of `mremap`.
 _CACHED = 96 << 10
@@ -31,9 +32,6 @@ AfterChunk = Callable[[int], None]
 Watcher = Callable[[Data], AfterChunk | None] | None
 
 CANNOT_MAP = (errno.ENOMEM, errno.ENODEV)  # Reading by `pread` still works.
-
-FILE_BITS = 40  # No segment is this large, so a file's index and an offset fit one number.
-OFFSET_MASK = (1 << FILE_BITS) - 1
 
 
 class MappedFile:
@@ -108,8 +106,8 @@ class MappedSegments:
         """For that many ranges, which it must be filled with."""
         return self._located([], np.zeros(count, np.int64))
 
-    def _located(self, mappings: list[Data], places: Ints) -> "Located":
-        return Located(mappings, places)
+    def _located(self, mappings: list[Data], addresses: Ints) -> "Located":
+        return Located(mappings, addresses)
 
     def stop_reading_around(self) -> None:
         """Keep the kernel from reading around a page that is missing. It then also stops favouring
@@ -132,21 +130,21 @@ class MappedSegments:
                 return self.room_for(len(sizes))
             segments = np.where(filled, segments, segments[filled.argmax()])
             offsets = offsets * filled
-        places = offsets = np.ascontiguousarray(offsets)  # Or each `take` would copy them all.
         if uniform(segments):
             opened = [self._file(int(segments[0]))]
             limits: Any = opened[0][1]
+            starts: Any = _address(opened[0][0]) - ORIGIN
         else:
             distinct = sorted(set(segments.tolist()))
             opened = list(map(self._file, distinct))
             indexes = np.searchsorted(distinct, segments)
-            places = offsets | (indexes << FILE_BITS)
+            starts = np.array([_address(each) - ORIGIN for each, _, _ in opened]).take(indexes)
             limits = np.array([size for _, size, _ in opened]).take(indexes)
         room = limits - offsets
         outside = offsets | sizes | room | (room - sizes)  # Negative if any of them is.
         if outside.min() < 0:
             raise truncated(self._file(int(segments[outside.argmin()]))[2])
-        return self._located([mapping for mapping, _, _ in opened], places)
+        return self._located([mapping for mapping, _, _ in opened], starts + offsets)
 
 
 def truncated(path: str) -> DamagedError:
@@ -156,64 +154,40 @@ def truncated(path: str) -> DamagedError:
 class Located:
     """Checked ranges of mappings that it holds. Callers give the sizes that were checked."""
 
-    def __init__(self, mappings: list[Data], places: Ints) -> None:
-        self._mappings, self._places = mappings, places
+    def __init__(self, mappings: list[Data], addresses: Ints) -> None:
+        self._mappings, self._addresses = mappings, addresses
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._addresses)
 
     def fill(self, start: int, part: "Located") -> None:
         """Take over the ranges of another, as those from `start` on."""
-        known = {id(mapping): number for number, mapping in enumerate(self._mappings)}
-        numbers = [known.setdefault(id(mapping), len(known)) for mapping in part._mappings]
-        self._mappings += [
-            mapping
-            for number, mapping in zip(numbers, part._mappings, strict=True)
-            if number >= len(self._mappings)
-        ]
-        files = np.take(numbers or [0], part._places >> FILE_BITS)
-        self._places[start : start + len(part)] = files << FILE_BITS | part._places & OFFSET_MASK
-
-    @functools.cached_property
-    def _views(self) -> list[memoryview]:
-        return [mapping.data for mapping in self._mappings] or [memoryview(b"")]
-
-    @functools.cached_property
-    def _shifts(self) -> Ints:
-        """What turns a place in each mapping into its address."""
-        starts = np.array([_address(mapping) for mapping in self._mappings] or [0]) - ORIGIN
-        return starts - (np.arange(len(starts)) << FILE_BITS)
-
-    def _addresses(self, places: Ints) -> Ints:
-        if len(self._mappings) == 1:
-            return places + (_address(self._mappings[0]) - ORIGIN)
-        return places + self._shifts.take(places >> FILE_BITS)
+        self._mappings = list({id(each): each for each in self._mappings + part._mappings}.values())
+        self._addresses[start : start + len(part)] = part._addresses
 
     def copy_all(self, sizes: Ints, watcher: Watcher = None) -> Data:
         """Those that follow each other are copied as one."""
         if _suits_windows(int(sizes[0]), len(sizes)) and uniform(sizes):
-            return self._copy_alike(self._places, int(sizes[0]))
-        return self._copy(*runs(self._places, sizes), watcher)
+            return self._copy_alike(self._addresses, int(sizes[0]))
+        return self._copy(*runs(self._addresses, sizes), watcher)
 
     def copy_some(self, positions: Ints, sizes: Ints | int, watcher: Watcher) -> Data:
-        places = self._places.take(positions)
+        addresses = self._addresses.take(positions)
         if not isinstance(sizes, int):
-            return self._copy(places, sizes, watcher)
-        if _suits_windows(sizes, len(places)):
-            return self._copy_alike(places, sizes)
-        return self._copy(places, np.full(len(places), sizes), watcher)
+            return self._copy(addresses, sizes, watcher)
+        if _suits_windows(sizes, len(addresses)):
+            return self._copy_alike(addresses, sizes)
+        return self._copy(addresses, np.full(len(addresses), sizes), watcher)
 
-    def _copy_alike(self, places: Ints, size: int) -> Data:
-        """Short rows of one size are copied by address, in one NumPy call, from any number of
-        mappings. That is over twice as fast as joining them."""
-        return _all_memory(size)[self._addresses(places)].view(np.uint8)
+    def _copy_alike(self, addresses: Ints, size: int) -> Data:
+        """Short rows of one size are copied in one NumPy call, which is over twice as fast as
+        joining them."""
+        return _all_memory(size)[addresses].view(np.uint8)
 
-    def _copy(self, places: Ints, sizes: Ints, watcher: Watcher) -> Data:
-        offsets, views = places & OFFSET_MASK, self._views
-        ends = (offsets + sizes).tolist()
-        spans = zip((places >> FILE_BITS).tolist(), offsets.tolist(), ends, strict=True)
-        parts = [views[file][start:end] for file, start, end in spans]
-        return joined(parts, int(sizes.sum()), watcher)
+    def _copy(self, addresses: Ints, sizes: Ints, watcher: Watcher) -> Data:
+        spans = zip(addresses.tolist(), (addresses + sizes).tolist(), strict=True)
+        parts = [_SPACE[start:end] for start, end in spans]
+        return joined(parts, int(sizes.sum()), watcher, self._mappings)
 
 
 def _address(data: Data) -> int:
@@ -222,7 +196,7 @@ def _address(data: Data) -> int:
 
 def cut_out(data: Data, starts: Ints, sizes: Ints) -> Data:
     """Ranges that lie inside an array, back to back in a new one."""
-    return Located([data], starts).copy_all(sizes)
+    return Located([data], starts + (_address(data) - ORIGIN)).copy_all(sizes)
 
 
 def _suits_windows(size: int, count: int) -> bool:
@@ -232,8 +206,7 @@ def _suits_windows(size: int, count: int) -> bool:
 @functools.lru_cache(maxsize=256)
 def _all_memory(size: int) -> NDArray[np.void]:
     """Item `i` is the `size` bytes at address `i`. Never name it: a debugger would print it."""
-    space = memoryview((ctypes.c_char * (1 << 48)).from_address(ORIGIN)).cast("B").toreadonly()
-    return np.ndarray((len(space) - size,), f"V{size}", space, strides=(1,))
+    return np.ndarray((len(_SPACE) - size,), f"V{size}", _SPACE, strides=(1,))
 
 
 def runs(starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
@@ -245,8 +218,11 @@ def runs(starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
     return merged_starts, ends[apart[1:]] - merged_starts
 
 
-def joined(parts: list[memoryview], total: int, watcher: Watcher = None) -> Data:
-    """Copy the parts, of `total` bytes together, into one new array."""
+def joined(
+    parts: list[memoryview], total: int, watcher: Watcher = None, owners: object = None
+) -> Data:
+    """Copy the parts, of `total` bytes together, into one new array. The `owners` of their memory
+    are kept for as long as a thread may be copying."""
     if total < arena.SMALLEST:
         return np.frombuffer(bytearray().join(parts), np.uint8)
     out, block = arena.borrow(total)
@@ -258,7 +234,7 @@ def joined(parts: list[memoryview], total: int, watcher: Watcher = None) -> Data
         return out
     after_chunk = watcher(out) if watcher else None
 
-    def copy_chunks(chunks: Sequence[tuple[int, list[memoryview]]]) -> None:
+    def copy_chunks(chunks: Sequence[tuple[int, list[memoryview]]], _: object = owners) -> None:
         for number, pieces in chunks:
             end = number * CHUNK
             for piece in pieces:

@@ -12,7 +12,7 @@ import numpy as np
 from tqlite.disk import forms, guarded, memory, prefetch, threads
 from tqlite.disk.files import Descriptor, segment_path
 from tqlite.disk.guarded import GuardedSegments
-from tqlite.disk.memory import FILE_BITS, OFFSET_MASK, MappedSegments
+from tqlite.disk.memory import MappedSegments
 from tqlite.errors import DamagedError, SegmentMissingError
 from tqlite.values.extents import Data, Extents, Ints, split_bytes
 
@@ -21,6 +21,8 @@ T = TypeVar("T")
 _MAX_MAPPINGS = 256
 _MAX_DESCRIPTORS = 32
 _FEW = 8
+_FILE_BITS = 40  # No segment is this large, so a file's index and an offset fit one number.
+_OFFSET_MASK = (1 << _FILE_BITS) - 1
 _SLACK = 8  # What lies between the values of a field is mostly the other fields, which are next.
 _REMOTE_PAUSES = (0.0, 0.05, 0.3, 1.0)  # Another host's appends show once cached attributes expire.
 
@@ -151,10 +153,10 @@ class Reader:
         if not self.local:
             self._fetch_if_cold(prefetch.Ranges(segments, offsets, sizes))
         out = np.empty(int(sizes.sum()), np.uint8)
-        starts, sizes = memory.runs(offsets | (indexes << FILE_BITS), sizes)
+        starts, sizes = memory.runs(offsets | (indexes << _FILE_BITS), sizes)
         reads = zip(
-            distinct[starts >> FILE_BITS].tolist(),
-            (starts & OFFSET_MASK).tolist(),
+            distinct[starts >> _FILE_BITS].tolist(),
+            (starts & _OFFSET_MASK).tolist(),
             split_bytes(out.data, sizes.tolist()),
             strict=True,
         )
