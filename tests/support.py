@@ -172,7 +172,10 @@ class Child:
 
     def result(self, timeout=240):
         try:
-            assert self._results.poll(timeout), "the child hangs"
+            if not self._results.poll(timeout):
+                os.kill(self.process.pid, signal.SIGABRT)  # pytest's faulthandler shows its stacks.
+                self.process.join(5)
+                raise AssertionError("the child hangs")
             succeeded, value = self._results.recv()
             self.process.join(timeout)
         finally:

@@ -115,6 +115,7 @@ def test_ctrl_c_in_a_large_get_is_no_crash(store):
 @pytest.mark.parametrize("action", ["close", "kv_put", "save_checkpoint"])
 def test_a_handler_may_use_the_store_and_exit(tmp_path, action):
     def main(path, after):
+        gc.freeze()  # Python drops what a handler raises in a finalizer, as of pytest's garbage.
         store, step = tqlite.open(path), 0
         arguments = {"kv_put": ("last", "q", {"x": 1}), "save_checkpoint": (f"{path}-saved",)}
 
