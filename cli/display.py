@@ -5,6 +5,7 @@ import datetime
 import decimal
 import itertools
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -37,6 +38,24 @@ def nested(flat: Mapping[FieldPath, Any]) -> dict[str, Any]:
 
 def title(sample: Sample) -> str:
     return f"{sample.key} (cleared)" if sample.cleared else sample.key
+
+
+def history(sample: Sample, cleared: bool) -> dict[str, Any]:
+    """For JSON. `cleared` is whether kept samples were asked for."""
+    ending = {"cleared": sample.cleared, "cleared_at": sample.cleared_at} if cleared else {}
+    return {"put_at": sample.put_at, "attempt": sample.attempt, **ending}
+
+
+def history_text(sample: Sample) -> str:
+    events = {"put": sample.put_at, "cleared": sample.cleared_at}
+    texts = [
+        f"{event} {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(moment))}"
+        for event, moment in events.items()
+        if moment
+    ]
+    if sample.attempt:
+        texts.append(f"attempt {sample.attempt}")
+    return ", ".join(texts)
 
 
 def type_text(stored: FieldType) -> str:

@@ -92,7 +92,7 @@ class Scan:
     def _walk(self, read: reads.Read) -> Iterator[Batch]:
         scope = reads.Scope(reads.tables_for(kept=self._wanted.kept))
         for partition in self._partitions:
-            yield from reads.pages(read, partition, scope)
+            yield from reads.pages(read, partition, scope, reads.STAMPED)
 
     def _read_copy(self, query: Callable[..., Any], *args: Any) -> Any:
         if self._catalog is None:
@@ -217,12 +217,13 @@ def _changes(handle: Handle, name: str, kept: bool) -> Iterator[Batch]:
     while True:
         version = waiting.until(handle, newer, None, "a change")
         scope = reads.Scope(reads.tables_for(kept=kept), commits=(seen + 1, version))
-        yield from reads.pages(handle.read, handle.read(reads.partition, name), scope)
+        partition = handle.read(reads.partition, name)
+        yield from reads.pages(handle.read, partition, scope, reads.STAMPED)
         seen = version
 
 
 def _by_keys(db: Database, partition: Partition, keys: list[str], wanted: Wanted) -> Batch:
-    batch = reads.as_asked(db, partition, keys, reads.tables_for(kept=wanted.kept))
+    batch = reads.as_asked(db, partition, keys, reads.tables_for(kept=wanted.kept), reads.STAMPED)
     if len(set(batch.keys)) < len(set(keys)) and not wanted.skip_missing:
         raise batch.lacks(keys)
     return batch
@@ -278,7 +279,8 @@ def _samples(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[S
     values = _values(reader, batch, paths)
     names = itertools.repeat(batch.partition.name)
     kept = map(batch.kept.__contains__, batch.numbers)
-    return list(map(Sample, names, batch.keys, batch.tags, values, kept, _types(batch)))
+    types = _types(batch)
+    return list(map(Sample, names, batch.keys, batch.tags, values, kept, types, batch.stamps))
 
 
 def _types(batch: Batch) -> list[dict[FieldPath, FieldType]]:

@@ -75,13 +75,13 @@ def _json_line(sample: tqlite.Sample, detokenize: display.Detokenize | None, cle
     if detokenize:
         texts = {path: detokenize(path, value) for path, value in sample.leaves.items()}
         line["text"] = display.nested({at: text for at, text in texts.items() if text is not None})
-    if cleared:
-        line["cleared"] = sample.cleared
-    return terminal.to_json(line)
+    return terminal.to_json(line | display.history(sample, cleared))
 
 
 def _lines(sample: tqlite.Sample, detokenize: display.Detokenize, full: bool) -> Iterator[str]:
     yield display.title(sample)
+    if history := display.history_text(sample):
+        yield f"  {history}"
     if sample.tag:
         yield f"  tag: {display.tag_text(sample.tag)}"
     for name, kind, text in display.readable(sample, detokenize, full=full):

@@ -1,6 +1,7 @@
 """`tqlite ls`."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Mapping
@@ -40,20 +41,28 @@ def command(
         raise click.UsageError("--follow and --sort list samples; name a PARTITION")
     cleared = choice["cleared"]
     with tqlite.open(store, readonly=True) as opened:
+        facts = opened.info()
+        show = functools.partial(_list_samples, cleared, as_json, facts["attempt"] > 1)
         if partition is None:
             _list_partitions(opened, as_json, **choice)
         elif follow:
             with contextlib.suppress(KeyboardInterrupt):
-                _list_samples(opened.follow(partition, **choice), cleared, as_json)
-        elif partition in opened.info()["buffers"].keys() - opened.partitions(cleared=cleared):
+                show(opened.follow(partition, **choice))
+        elif partition in facts["buffers"].keys() - opened.partitions(cleared=cleared):
             terminal.tell(f"{partition!r} has a buffer, and no committed samples")
         else:
             with opened.scan(partition, fields=(), sort=sort, **choice) as samples:
-                _list_samples(samples.batches(), cleared, as_json)
+                show(samples.batches())
 
 
-def _list_samples(batches: Iterable[list[tqlite.Sample]], cleared: bool, as_json: bool) -> None:
-    table = terminal.Table("KEY", "TAG", "FIELDS")
+def _list_samples(
+    cleared: bool, as_json: bool, with_attempts: bool, batches: Iterable[list[tqlite.Sample]]
+) -> None:
+    def row(sample: tqlite.Sample, fields: str) -> list[str]:
+        attempt = [str(sample.attempt)] if with_attempts else []
+        return [display.title(sample), *attempt, display.tag_text(sample.tag), fields]
+
+    table = terminal.Table("KEY", *(["ATTEMPT"] if with_attempts else []), "TAG", "FIELDS")
     for batch in batches:
         # Most samples share their `types` with another.
         distinct = {id(sample.types): sample.types for sample in batch}
@@ -62,10 +71,7 @@ def _list_samples(batches: Iterable[list[tqlite.Sample]], cleared: bool, as_json
         if as_json:
             terminal.write(_json_line(each, texts[id(each.types)], cleared) for each in batch)
         else:
-            table.add(
-                [display.title(each), display.tag_text(each.tag), texts[id(each.types)]]
-                for each in batch
-            )
+            table.add(row(each, texts[id(each.types)]) for each in batch)
 
 
 def _types_as_json(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
@@ -78,8 +84,8 @@ def _types_as_text(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
 
 def _json_line(sample: tqlite.Sample, fields: str, cleared: bool) -> str:
     key, tag = terminal.to_json(sample.key), _compact_json(sample.as_json()["tag"])
-    state = f', "cleared": {terminal.to_json(sample.cleared)}' if cleared else ""
-    return f'{{"key": {key}, "tag": {tag}, "fields": {fields}{state}}}'
+    history = terminal.to_json(display.history(sample, cleared))[1:-1]
+    return f'{{"key": {key}, "tag": {tag}, "fields": {fields}, {history}}}'
 
 
 def _list_partitions(

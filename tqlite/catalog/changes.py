@@ -11,24 +11,30 @@ from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
-from tqlite.values import tags
+from tqlite.values import stamps, tags
 from tqlite.values.batch import ID_MASK, Batch, Partition
 from tqlite.values.schema import NO_FIELDS, Seen, merger
 from tqlite.values.seals import SCHEMA_BITS
+from tqlite.values.stamps import Stamps
 
 _OF_PARTITION = "task IN (SELECT id FROM tasks WHERE part = ?)"
 _SAVE_FOR_UNDO = (
     "INSERT OR IGNORE INTO undo SELECT * FROM samples WHERE version < ? AND row IN (...)"
 )
 _INSERT = (
-    "INSERT OR ROLLBACK INTO {} (part, version, row, key, tag, layout, extents, seal, tag_seal)"
-    " SELECT ?, ?, column1, column2, column3, column4, column5,"
+    "INSERT OR ROLLBACK INTO {} (part, version, attempt, put_at, written_at, cleared_at,"
+    " row, key, tag, layout, extents, seal, tag_seal)"
+    " SELECT ?, ?, {}, column1, column2, column3, column4, column5,"
     f" column6 + (column4 & {SCHEMA_BITS}), column7 FROM (VALUES ...)"
 )
 _UPSERT = _INSERT + (
     " WHERE 1 ON CONFLICT (row) DO UPDATE SET version = excluded.version, tag = excluded.tag,"
     " layout = excluded.layout, extents = excluded.extents, seal = excluded.seal,"
-    " tag_seal = excluded.tag_seal"
+    " tag_seal = excluded.tag_seal, written_at = excluded.put_at"
+)
+_CLEARED_COPY = (
+    "INSERT INTO {} SELECT row, part, key, version, layout, tag, extents, seal, tag_seal,"
+    " attempt, put_at, written_at, ? FROM {} WHERE row IN (...)"
 )
 
 
@@ -40,6 +46,7 @@ class Terms(NamedTuple):
     tags_read: Sequence[str | None] | None = None
     replacing_refused: str | None = None  # No stored field is replaced, and this is the advice.
     kept: bool = False  # They are added as kept samples, beside any live ones with their keys.
+    stamps: Sequence[Stamps] = ()  # Those that they had in another store.
 
 
 USUAL = Terms()
@@ -56,7 +63,7 @@ class Changes:
     def __init__(self, db: Database, *, durable: bool) -> None:
         self.db, self.durable = db, durable
         self.state = reads.state(db)
-        self.version = self.state.version + 1
+        self.version, self.now = self.state.version + 1, stamps.now()
         self.next_sample = self.state.next_sample
         self.next_segment = self.state.next_segment
         self.unsynced_since = self.state.unsynced_since
@@ -98,6 +105,7 @@ class Changes:
         first = partition.first_row + self.next_sample
         batch.partition, batch.numbers = partition, range(first, first + len(batch) - len(old))
         self.next_sample += len(batch.numbers)
+        batch.stamps = terms.stamps
         new = _merged(old, batch, terms) if old else batch
         if old and not self.durable:  # What a power cut would return the rows to.
             for_many(self.db, _SAVE_FOR_UNDO, (self.unsynced_since,), old.numbers)
@@ -105,16 +113,27 @@ class Changes:
         return new
 
     def write(self, table: str, old: Batch, new: Batch) -> None:
-        """Write `new`, of which `old` holds the rows that exist already."""
+        """Write `new`, of which `old` holds the rows that exist already. Rows that bring no
+        stamps get those of this commit."""
         schema_ids = [schema.id for schema in new.schemas]
         blobs = map(bytearray, new.packed_rows)  # sqlite3 binds these faster than bytes.
         starts = list(new.seal_starts())
         seals = new.extent_seals(starts), new.tag_seals(starts)
-        rows = zip(new.numbers, new.keys, new.tag_texts, schema_ids, blobs, *seals, strict=True)
-        values = list(itertools.chain.from_iterable(rows))
-        sql = (_UPSERT if old else _INSERT).format(table)
-        for_many(self.db, sql, (new.partition.id, self.version), values, "(?,?,?,?,?,?,?)", 7)
+        columns = [new.numbers, new.keys, new.tag_texts, schema_ids, blobs, *seals]
+        shared = [new.partition.id, self.version]
+        if new.stamps:
+            columns += zip(*new.stamps, strict=True)
+            stamped_by = "column8, column9, column10, column11"
+        else:
+            shared += self.state.attempt, self.now, 0, self._cleared_at(table)
+            stamped_by = "?, ?, ?, ?"
+        values = list(itertools.chain.from_iterable(zip(*columns, strict=True)))
+        sql, width = (_UPSERT if old else _INSERT).format(table, stamped_by), len(columns)
+        for_many(self.db, sql, shared, values, f"(?{',?' * (width - 1)})", width)
         self._count(table, old, new)
+
+    def _cleared_at(self, table: str) -> int:
+        return self.now if table == KEPT else 0
 
     def _count(self, table: str, old: Batch, new: Batch) -> None:
         if old and old.packed == new.packed and old.schemas == new.schemas:
@@ -135,8 +154,7 @@ class Changes:
     def clear(self, batch: Batch) -> None:
         part = batch.partition.id
         if self.state.keep_cleared:
-            sql = f"INSERT INTO {KEPT} SELECT * FROM samples WHERE row IN (...)"
-            for_many(self.db, sql, (), batch.numbers)
+            for_many(self.db, _CLEARED_COPY.format(KEPT, LIVE), (self.now,), batch.numbers)
             self.ledger.count(KEPT, batch, +1)
         self.delete(LIVE, batch)
         sql = "UPDATE partitions SET removed = removed + ? WHERE id = ?"
@@ -216,8 +234,8 @@ class Changes:
         unsynced = reads.Scope(commits=(self.unsynced_since or self.version, self.version))
         for table, batch in reads.all_pages(reads.within(self.db), unsynced, reads.UNCHECKED):
             self.delete(table, batch)
-            sql = f"INSERT INTO {table} SELECT * FROM undo WHERE row IN (...)"
-            for_many(self.db, sql, (), batch.numbers)
+            sql = _CLEARED_COPY.format(table, "undo")
+            for_many(self.db, sql, (self._cleared_at(table),), batch.numbers)
             earlier = reads.by_numbers(
                 self.db, batch.partition, batch.numbers, table, reads.UNCHECKED
             )

@@ -68,7 +68,7 @@ def replace_all(
             sql = "UPDATE segments SET size = ?, synced = ?, first = ?, last = ? WHERE id = ?"
             ids = old.first + shift, old.last + shift
             db.execute(sql, (old.size, old.size, *ids, segments[old.id]))
-    for table, batch in reads.all_pages(reads.within(source)):
+    for table, batch in reads.all_pages(reads.within(source), parts=reads.STAMPED):
         moved = batch.edited(lambda column: column.extents.renumber(segments))
         moved.numbers = [number + shift for number in batch.numbers]
         changes.write(table, Batch(batch.partition), moved)

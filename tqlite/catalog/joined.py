@@ -15,6 +15,7 @@ from tqlite.errors import DamagedError, brief
 from tqlite.values import seals
 from tqlite.values.batch import TAG_SEPARATOR, Batch, Partition
 from tqlite.values.schema import Schema, parse_schema
+from tqlite.values.stamps import UNKNOWN, Stamps
 
 # Older releases cut a joined value at its first zero byte, so there it goes as hex digits.
 JOINS_BYTES = sqlite3.sqlite_version_info >= (3, 40)
@@ -33,6 +34,7 @@ class Parts(NamedTuple):
     keys: bool = True
     tags: bool = True
     extents: bool = True
+    stamps: bool = False
     checked: bool = True  # A damaged sample must still be moved, and cleared.
     check_later: bool = False  # With `check_seals`.
 
@@ -51,10 +53,11 @@ def fetch(
     db: Database, partition: Partition, parts: Parts, select: Select, asked: Sequence[str] = ()
 ) -> Batch:
     """`asked` stands in for the keys, if those are not read and all were found."""
-    rows = [row for row in select(_columns(parts, JOINS_BYTES, is_sealed(db, parts))) if row[0]]
+    columns = _columns(parts, JOINS_BYTES, is_sealed(db, parts), parts.stamps and db.format > 1)
+    rows = [row for row in select(columns) if row[0]]
     if not rows:
         return Batch(partition)
-    counts, numbers, keys, tags, schema_ids, extents, *seal_sums = zip(*rows, strict=True)
+    counts, numbers, keys, tags, schema_ids, extents, stamps, *seal_sums = zip(*rows, strict=True)
     size = sum(counts)
     try:
         batch = Batch(
@@ -65,6 +68,7 @@ def fetch(
             TAG_SEPARATOR.join(tags) if parts.tags else (),
             _schemas(db, partition, ",".join(schema_ids), size) if parts.extents else (),
             b"".join(map(_bytes, extents)) if parts.extents else (),
+            _stamps(db, stamps, size) if parts.stamps else (),
         )
         if not parts.keys and size == len(asked):
             batch.keys = asked
@@ -83,7 +87,7 @@ def fetch(
 
 
 @functools.cache
-def _columns(parts: Parts, joins_bytes: bool, sealed: bool) -> str:
+def _columns(parts: Parts, joins_bytes: bool, sealed: bool, stamped: bool) -> str:
     joined = "CAST(group_concat({}, '') AS BLOB)" if joins_bytes else "group_concat(hex({}), '')"
     columns = [
         (parts.numbers, "group_concat(row)"),
@@ -91,6 +95,7 @@ def _columns(parts: Parts, joins_bytes: bool, sealed: bool) -> str:
         (parts.tags, f"group_concat(tag, '{TAG_SEPARATOR}')"),
         (parts.extents, "group_concat(layout)"),
         (parts.extents, joined.format("extents")),
+        (stamped, f"group_concat(printf('%d %d %d %d', {', '.join(Stamps._fields)}))"),
     ]
     if sealed:
         columns += [
@@ -109,6 +114,14 @@ def _keys(joined: bytes, count: int) -> list[str]:
     if len(keys) != count:
         raise ValueError
     return keys
+
+
+def _stamps(db: Database, joined: Sequence[str], count: int) -> list[Stamps]:
+    if db.format == 1:
+        return [UNKNOWN] * count
+    texts = ",".join(joined).split(",")  # Those of one put are equal.
+    parsed = {text: Stamps(*map(int, text.split())) for text in set(texts)}
+    return list(map(parsed.__getitem__, texts))
 
 
 def _schemas(db: Database, partition: Partition, joined: str, count: int) -> list[Schema]:

@@ -5,7 +5,7 @@ from tqlite.catalog.connection import Database
 from tqlite.values import seals
 
 _ROW_TABLES = (tables.LIVE, tables.KEPT, "undo")
-_CHANGED = (*_ROW_TABLES, "partitions", "layouts")
+_CHANGED = (*_ROW_TABLES, "state", "partitions", "layouts")
 _INDEXES = ("sample_keys", "cleared_keys")
 
 
@@ -22,7 +22,8 @@ def upgrade(db: Database) -> None:
         db.execute(tables.CURRENT[table])
     sql = "INSERT INTO partitions SELECT id, name, listed, removed, 0, ? FROM old_partitions"
     db.execute(sql, (shapes.SPARE,))
-    db.execute("INSERT INTO layouts SELECT *, 0 FROM old_layouts")
+    for table in ("state", "layouts"):
+        db.execute(f"INSERT INTO {table} SELECT *, 0 FROM old_{table}")
     for partition, entries in seen.items():
         shapes.write(db, partition, entries)
     names = {partition.id: partition.name for partition in seen}
@@ -31,7 +32,7 @@ def upgrade(db: Database) -> None:
         db.execute(
             f"INSERT INTO {table} SELECT *, "
             "seal(part, CAST(key AS BLOB), layout, CAST(extents AS BLOB)), "
-            f"seal(part, CAST(key AS BLOB), 0, CAST(tag AS BLOB)) FROM old_{table}"
+            f"seal(part, CAST(key AS BLOB), 0, CAST(tag AS BLOB)), 0, 0, 0, 0 FROM old_{table}"
         )
     for table in _CHANGED:
         db.execute(f"DROP TABLE old_{table}")

@@ -34,6 +34,7 @@ class State(NamedTuple):
     compression: str  # JSON.
     keep_cleared: int
     store: str
+    attempt: int = 0  # Counts the times that `tqlite run` has started a job.
 
 
 class Usage(NamedTuple):
@@ -58,6 +59,7 @@ class SegmentUsage(NamedTuple):
 
 
 EVERYTHING = Parts()
+STAMPED = Parts(stamps=True)
 UNCHECKED = Parts(checked=False)
 EXTENTS = Parts(numbers=False, keys=False, tags=False)
 

@@ -17,12 +17,14 @@ LIVE, KEPT = "samples", "cleared"
 
 _ROW = """row INTEGER PRIMARY KEY, part INTEGER, key TEXT, version INTEGER,
     layout INTEGER, tag TEXT, extents BLOB"""
-_SEALED_ROW = f"{_ROW}, seal INTEGER, tag_seal INTEGER"
+_SEALED_ROW = f"""{_ROW}, seal INTEGER, tag_seal INTEGER,
+    attempt INTEGER, put_at INTEGER, written_at INTEGER, cleared_at INTEGER"""
 
 # Each statement is compared with the catalog's, word by word.
 CURRENT = {
     "state": """CREATE TABLE state (version INTEGER, next_sample INTEGER, next_segment INTEGER,
-    unsynced_since INTEGER, compression TEXT, keep_cleared INTEGER, store TEXT)""",
+    unsynced_since INTEGER, compression TEXT, keep_cleared INTEGER, store TEXT,
+    attempt INTEGER)""",
     "partitions": """CREATE TABLE partitions (id INTEGER PRIMARY KEY, name TEXT UNIQUE,
     listed INTEGER, removed INTEGER, shapes INTEGER, spare INTEGER)""",
     "shapes": """CREATE TABLE shapes (part INTEGER, path TEXT, entry TEXT,
@@ -49,6 +51,8 @@ CURRENT = {
 }
 
 _FORMAT_1 = {name: sql for name, sql in CURRENT.items() if name != "shapes"} | {
+    "state": """CREATE TABLE state (version INTEGER, next_sample INTEGER, next_segment INTEGER,
+    unsynced_since INTEGER, compression TEXT, keep_cleared INTEGER, store TEXT)""",
     "partitions": """CREATE TABLE partitions (id INTEGER PRIMARY KEY, name TEXT UNIQUE,
     listed INTEGER, removed INTEGER, shapes TEXT)""",
     **{name: f"CREATE TABLE {name} ({_ROW})" for name in (LIVE, KEPT, "undo")},
@@ -65,7 +69,7 @@ def create(db: sqlite3.Connection) -> None:
     db.execute(f"PRAGMA user_version = {FORMAT}")
     for statement in CURRENT.values():
         db.execute(statement)
-    db.execute("INSERT INTO state VALUES (0, 0, 1, NULL, 'false', 0, ?)", (uuid.uuid4().hex,))
+    db.execute("INSERT INTO state VALUES (0, 0, 1, NULL, 'false', 0, ?, 0)", (uuid.uuid4().hex,))
     db.execute("COMMIT")
 
 

@@ -49,6 +49,7 @@ class StoreInfo(TypedDict):
     publication_age: float | None
     samples_ever: int
     commits: int
+    attempt: int
 
 
 def sample_count(db: Database) -> int:
@@ -123,6 +124,7 @@ def info(handle: Handle) -> StoreInfo:
             "publication_age": publication_age,
             "samples_ever": state.next_sample,
             "commits": state.version,
+            "attempt": state.attempt,
         }
 
     return handle.read(read)

@@ -36,6 +36,7 @@ def _line(sample: Sample) -> str:
     line["types"] = [records.type_of(path, value) for path, value in sample._values.items()]
     if sample.cleared:
         line["cleared"] = True
+    line["stamps"] = sample._stamps
     return to_json(line) + "\n"
 
 
@@ -113,7 +114,8 @@ def _exported_sample(importing: Importing, row: dict[str, Any]) -> Sample:
         raise ValueError(f"field {untyped[0]!r} is not among the line's types")
     partition = row["partition"] if importing.partition is None else importing.partition
     tag = tags.from_json(row["exact_tag"]) if "exact_tag" in row else row["tag"]
-    return records.checked(partition, row["key"], tag, fields, row.get("cleared"))
+    history = row.get("cleared"), row.get("stamps", ())
+    return records.checked(partition, row["key"], tag, fields, *history)
 
 
 def _array(value: Any, dtype: np.dtype[Any], ndim: int) -> Any:

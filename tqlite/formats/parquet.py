@@ -21,6 +21,8 @@ from tqlite.values.sample import Sample, plain, plain_tag, to_json
 
 EXACT = "_tqlite"
 
+_TIME = pa.timestamp("us", "UTC")
+_STAMPS = {"put_at": _TIME, "cleared_at": _TIME, "attempt": pa.int64()}
 _TEXT, _JSON = "text", "json"
 _Kind = str | tuple[np.dtype[Any], int]  # One of those, or the dtype and ndim of numbers.
 
@@ -81,8 +83,9 @@ def _tables(batches: Callable[[], Iterable[list[Sample]]]) -> tuple[Any, Iterato
         for column, value in _cells(sample).items():
             seen.setdefault(column, set()).add(_kind(value))
     kinds = {column: _common(seen[column]) for column in sorted(seen)}
-    names = _names(kinds)
+    names = _names([*kinds, *(("stamp", (name,)) for name in _STAMPS)])
     described = [(names[column], _arrow_type(kind)) for column, kind in kinds.items()]
+    described += [(names["stamp", (name,)], kind) for name, kind in _STAMPS.items()]
     text = pa.string()
     schema = pa.schema([("partition", text), ("key", text), *described, (EXACT, text)])
 
@@ -91,6 +94,9 @@ def _tables(batches: Callable[[], Iterable[list[Sample]]]) -> tuple[Any, Iterato
         columns = [[sample.partition for sample in batch], [sample.key for sample in batch]]
         for column, kind in kinds.items():
             columns.append(_column([row.get(column, ABSENT) for row in cells], kind))
+        columns.append([sample._stamps.put_at or None for sample in batch])
+        columns.append([sample._stamps.cleared_at or None for sample in batch])
+        columns.append([sample.attempt for sample in batch])
         columns.append([_exact(sample, names, kinds) for sample in batch])
         return pa.record_batch(columns, schema=schema)
 
@@ -117,7 +123,8 @@ def _exact(sample: Sample, names: dict[Any, str], kinds: dict[Any, _Kind]) -> st
         if not isinstance(kind, str) and kind[0].kind == "f" and _kind(value)[0].kind in "iu":  # type: ignore[union-attr]
             entry["value"] = plain(value)  # A float column may have rounded it.
         types.append(entry)
-    return to_json({"tag": tags.as_json(sample._tag), "types": types, "cleared": sample.cleared})
+    history = {"cleared": sample.cleared, "stamps": sample._stamps}
+    return to_json({"tag": tags.as_json(sample._tag), "types": types, **history})
 
 
 def _as_text(value: Any, kind: str) -> str | None:
@@ -202,7 +209,8 @@ def _exported_sample(importing: Importing, row: dict[str, Any]) -> Sample:
             fields[path] = value
     partition = row["partition"] if importing.partition is None else importing.partition
     tag = tags.from_json(exact["tag"])
-    return records.checked(partition, row["key"], tag, fields, exact["cleared"])
+    history = exact["cleared"], exact.get("stamps", ())
+    return records.checked(partition, row["key"], tag, fields, *history)
 
 
 def _values(column: Any, as_objects: bool) -> list[Any]:

@@ -12,6 +12,7 @@ from tqlite.values import dtypes, objects, tags
 from tqlite.values.dtypes import NUMERIC, OBJECT, RawTensor
 from tqlite.values.names import FieldPath, check_name, check_names
 from tqlite.values.sample import Sample
+from tqlite.values.stamps import Stamps
 
 Placed = Iterator[tuple[str, Sample]]  # Each sample, after its place in the source.
 
@@ -52,7 +53,12 @@ def restored(described: Mapping[str, Any], readable: Any) -> tuple[FieldPath, An
 
 
 def checked(
-    partition: Any, key: Any, tag: Any, fields: dict[FieldPath, Any], cleared: Any = False
+    partition: Any,
+    key: Any,
+    tag: Any,
+    fields: dict[FieldPath, Any],
+    cleared: Any = False,
+    stamps: Any = (),
 ) -> Sample:
     """Refused here, where the row's number is known, rather than in the put."""
     encoder = objects.Encoder()
@@ -62,9 +68,10 @@ def checked(
     if type(tag) is not tags.Extended:
         [tag] = tags.normalise([tag])
     tags.encode([tag])
-    return Sample(
-        check_name(partition, "partition"), check_name(key, "key"), tag, fields, cleared is True
-    )
+    if not all(type(stamp) is int and 0 <= stamp < 1 << 63 for stamp in stamps):
+        raise ValueError(f"its stamps must be whole numbers, not {brief(stamps)}")
+    names = check_name(partition, "partition"), check_name(key, "key")
+    return Sample(*names, tag, fields, cleared is True, _stamps=Stamps(*stamps))
 
 
 @dataclass(frozen=True)

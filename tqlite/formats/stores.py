@@ -13,6 +13,7 @@ from tqlite.errors import AlreadyExistsError, InvalidInputError, brief
 from tqlite.formats.records import Placed
 from tqlite.values.objects import Encoder, Raw
 from tqlite.values.sample import Sample
+from tqlite.values.stamps import UNKNOWN
 
 NO_REPLACING = "to put over it, pass replace=True (--force in a shell)"
 NUMBERED = (
@@ -35,10 +36,16 @@ def put_all(handle: Handle, samples: Iterable[Sample], refusal: str | None) -> i
                     f"partition {brief(name)} of {handle.path} has key {brief(taken.keys[0])} "
                     f"already; {refusal}"
                 )
-        terms = Terms(replacing_refused=refusal, kept=kept)  # For a key that is put meanwhile.
+        stamps = [sample._stamps for sample in batch] if _is_stamped(batch[0]) else ()
+        # The refusal is for a key that is put meanwhile.
+        terms = Terms(replacing_refused=refusal, kept=kept, stamps=stamps)
         return Put(name, keys, [sample._tag for sample in batch], _blocks(batch), terms)
 
     return handle.put_stream(map(put, _batches(samples)))
+
+
+def _is_stamped(sample: Sample) -> bool:
+    return sample._stamps != UNKNOWN
 
 
 def _blocks(batch: list[Sample]) -> Iterator[Block]:
@@ -52,10 +59,11 @@ def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     size, kind = 0, None
     for sample in samples:
         full = len(batch) >= _ROWS_A_PUT or size >= _BYTES_A_PUT
-        if batch and (full or sample.key in batch or kind != (sample.partition, sample.cleared)):
+        its_kind = sample.partition, sample.cleared, _is_stamped(sample)
+        if batch and (full or sample.key in batch or kind != its_kind):
             yield list(batch.values())
             batch, size = {}, 0
-        batch[sample.key], kind = sample, (sample.partition, sample.cleared)
+        batch[sample.key], kind = sample, its_kind
         size += _size(sample._values)
     if batch:
         yield list(batch.values())

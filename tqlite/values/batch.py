@@ -11,6 +11,7 @@ from tqlite.values import extents as packed_extents, seals, tags as tag_codec
 from tqlite.values.extents import Extents, Ints
 from tqlite.values.names import FieldPath
 from tqlite.values.schema import Field, Schema
+from tqlite.values.stamps import Stamps
 from tqlite.values.tags import Tag
 
 # A row's number is its partition's id above its sample id, so a partition is one range of the
@@ -85,6 +86,7 @@ class Batch:
         tag_texts: str | Sequence[str] = (),
         schemas: Sequence[Schema] = (),
         extents: bytes | Sequence[bytes] = (),
+        stamps: Sequence[Stamps] = (),
         *,
         tags: list[Tag] | None = None,
         kept: frozenset[int] = frozenset(),
@@ -94,6 +96,7 @@ class Batch:
         self.numbers = numbers
         self.keys = keys
         self.schemas = schemas
+        self.stamps = stamps
         self.kept = kept  # The row numbers of those that were cleared and kept.
         self._tag_texts = tag_texts
         self._tags = tags
@@ -104,7 +107,7 @@ class Batch:
         return self.size
 
     def _columns(self) -> list[Sequence[Any]]:
-        return [self.numbers, self.keys, self.tag_texts, self.schemas, self.packed_rows]
+        return [self.numbers, self.keys, self.tag_texts, self.schemas, self.packed_rows, self.stamps]
 
     @classmethod
     def concatenated(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -138,7 +141,7 @@ class Batch:
 
     def with_extents(self, schemas: Sequence[Schema], extents: bytes | Sequence[bytes]) -> "Batch":
         same = (self.numbers, self.keys, self._tag_texts)
-        return Batch(self.partition, self.size, *same, schemas, extents, kept=self.kept)
+        return Batch(self.partition, self.size, *same, schemas, extents, self.stamps, kept=self.kept)
 
     def undecoded(self) -> "Batch":
         """A copy without the decoded tags, which are large, and which users may change."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tqlite.values import dtypes, objects, tags
+from tqlite.values import dtypes, objects, stamps, tags
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.names import FieldPath, nest
 from tqlite.values.tags import Extended, Tag
@@ -28,7 +28,8 @@ class FieldType(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Sample:
-    """What a scan yields: `partition`, `key`, `tag`, `fields`, and whether it was `cleared`.
+    """What a scan yields: `partition`, `key`, `tag`, `fields`, and whether it was `cleared`;
+    and `put_at`, `cleared_at` and `attempt`.
 
     Tensors are NumPy arrays, with bfloat16 and float8 as float32. Images come as `RawImage`, and
     pickles, which a scan never opens, as `Pickled`. `types` has the `FieldType` of each field that
@@ -41,6 +42,7 @@ class Sample:
     _values: dict[FieldPath, Any]
     cleared: bool = False
     types: Mapping[FieldPath, FieldType] = dataclasses.field(default_factory=dict)
+    _stamps: stamps.Stamps = stamps.UNKNOWN
 
     @property
     def tag(self) -> dict[str, Any]:
@@ -56,6 +58,21 @@ class Sample:
     def leaves(self) -> dict[FieldPath, Any]:
         """As `fields`, but flat and by path."""
         return {path: _opened(value) for path, value in self._values.items()}
+
+    @property
+    def put_at(self) -> float | None:
+        """When it was first put, as `time.time()` counts. None if tqlite 0.1 put it."""
+        return stamps.in_seconds(self._stamps.put_at) or None
+
+    @property
+    def cleared_at(self) -> float | None:
+        """When it was cleared, or None."""
+        return stamps.in_seconds(self._stamps.cleared_at) or None
+
+    @property
+    def attempt(self) -> int:
+        """The start of `tqlite run`, counted from 1, after which it was first put or loaded."""
+        return self._stamps.attempt
 
     def as_json(self) -> dict[str, Any]:
         """Its `partition`, `key`, `tag` and `fields` as JSON values, with exact numbers."""
