@@ -22,6 +22,9 @@ munmap = _function(_library, "munmap", c_int, c_void_p, c_size_t)
 mremap = _function(_library, "mremap", c_ssize_t, c_void_p, c_size_t, c_size_t, c_int, c_void_p)
 madvise = _function(_library, "madvise", c_int, c_void_p, c_size_t, c_int)
 malloc_trim = _function(_library, "malloc_trim", c_int, c_size_t)
+fdopen = _function(_library, "fdopen", c_void_p, c_int, c_char_p)
+fputc = _function(_library, "fputc", c_int, c_int, c_void_p)
+on_exit = _function(_library, "on_exit", c_int, c_void_p, c_void_p)
 process_vm_writev = _function(
     _library, "process_vm_writev", c_ssize_t, c_int, c_char_p, c_ulong, c_char_p, c_ulong, c_ulong
 )

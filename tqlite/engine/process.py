@@ -3,11 +3,10 @@
 import atexit
 import logging
 import os
-import sys
 import threading
 from typing import TYPE_CHECKING
 
-from tqlite.disk import calls, forks, threads
+from tqlite.disk import calls, exits, forks, threads
 from tqlite.disk.locks import Address, address_of
 from tqlite.engine import directory, links
 
@@ -69,15 +68,10 @@ def _stop_writing() -> None:
 
 
 def close_at_exit() -> None:
-    """A child of `multiprocessing` leaves without running `atexit`, but runs its own finalizers."""
     global _exit_hook_pid
     if _exit_hook_pid != os.getpid():
         _exit_hook_pid = os.getpid()
-        if "multiprocessing" in sys.modules:
-            import multiprocessing.util
-
-            if multiprocessing.parent_process():
-                multiprocessing.util.Finalize(None, _stop_writing, exitpriority=-100)
+        exits.in_multiprocessing_child(_stop_writing, -100)
 
 
 def _start_child() -> None:
