@@ -13,8 +13,8 @@ import tqlite
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LAYERS = [
     *("errors", "crashpoints", "values", "disk", "catalog", "engine", "tensors", "formats"),
-    *("meta", "listing", "scan", "stats", "asynchronous", "data", "buffers", "store"),
-    *("transferqueue", "alias"),
+    *("meta", "listing", "scan", "stats", "asynchronous", "queues", "data", "buffers"),
+    *("store", "transferqueue", "alias"),
 ]
 
 

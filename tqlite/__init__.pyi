@@ -29,6 +29,8 @@ from tqlite.errors import (
     WriterConflictError as WriterConflictError,
 )
 from tqlite.meta import KVBatchMeta as KVBatchMeta
+from tqlite.queues.claim import Claim as Claim
+from tqlite.queues.status import TaskStatus as TaskStatus
 from tqlite.scan import Scan as Scan
 from tqlite.stats import Figures as Figures, GroupStats as GroupStats
 from tqlite.store import Store as Store, creating as creating, open as open

@@ -54,6 +54,11 @@ async def in_thread(work: Callable[[], T], call: Call) -> T:
         raise
 
 
+async def to_its_end(work: Callable[[], object]) -> None:
+    """In a thread, where it goes on if this is cancelled."""
+    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, work))
+
+
 def twin(function: Callable[P, T], *, writes: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         work = functools.partial(function, *args, **kwargs)

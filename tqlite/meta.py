@@ -92,7 +92,7 @@ class KVBatchMeta:
         return cls(keys, tags, first.partition_id, first.fields, extra_info)
 
 
-def of_put(batch: Batch, options: Options) -> KVBatchMeta:
+def of_batch(batch: Batch, options: Options) -> KVBatchMeta:
     """Without checks or copies: the batch's lists are checked already, and nobody else's."""
     meta = object.__new__(KVBatchMeta)
     meta.keys, meta.tags = list(batch.keys), tagging.opened_where_possible(batch.tags, options)

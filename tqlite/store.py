@@ -19,7 +19,10 @@ from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, UsageError, listed
 from tqlite.formats import records, stores, transport
 from tqlite.formats.transport import Format
-from tqlite.meta import KVBatchMeta, of_put
+from tqlite.meta import KVBatchMeta, of_batch
+from tqlite.queues import claim, consumers, endings, status
+from tqlite.queues.claim import Claim
+from tqlite.queues.status import TaskStatus
 from tqlite.scan import Scan
 from tqlite.stats import GroupStats
 from tqlite.tensors import tagging
@@ -196,7 +199,10 @@ class Store:
 
     def close(self) -> None:
         """Flush and let go of the store. Results and datasets stay usable."""
-        self._handle.close()
+        try:
+            consumers.before_closing(self._handle)
+        finally:
+            self._handle.close()
 
     def flush(self) -> None:
         """Make every put so far survive a power cut, and publish it to other hosts."""
@@ -215,7 +221,7 @@ class Store:
         >>> store.kv_put("a", "train", {"ids": torch.arange(3), "text": "hi"}, tag={"step": 1})
         """
         put = prepared_put(self._handle, key, partition_id, fields, tag, data_parser, single=True)
-        return of_put(self._handle.put(put), self._handle.options)
+        return of_batch(self._handle.put(put), self._handle.options)
 
     async def async_kv_put(
         self,
@@ -229,7 +235,7 @@ class Store:
         given = key, partition_id, fields, tag, data_parser
         prepare = functools.partial(prepared_put, self._handle, *given, single=True)
         batch = await asynchronous.put(self._handle, prepare, small=not data_parser)
-        return of_put(batch, self._handle.options)
+        return of_batch(batch, self._handle.options)
 
     def kv_batch_put(
         self,
@@ -244,7 +250,7 @@ class Store:
         >>> store.kv_batch_put(["a", "b"], "train", {"reward": torch.tensor([0.5, 1.0])})
         """
         put = prepared_put(self._handle, keys, partition_id, fields, tags, data_parser)
-        return of_put(self._handle.put(put), self._handle.options)
+        return of_batch(self._handle.put(put), self._handle.options)
 
     async def async_kv_batch_put(
         self,
@@ -259,7 +265,7 @@ class Store:
         prepare = functools.partial(prepared_put, self._handle, *given)
         small = not data_parser and isinstance(keys, list) and len(keys) <= _SMALL_PUT
         batch = await asynchronous.put(self._handle, prepare, small=small)
-        return of_put(batch, self._handle.options)
+        return of_batch(batch, self._handle.options)
 
     def kv_batch_get(
         self,
@@ -362,6 +368,40 @@ class Store:
         paths = [] if fields is None else field_paths(fields)
         look = functools.partial(listing.ready_keys, self._handle, name, paths, test, count)
         return waiting.until(self._handle, look, timeout, f"{count} samples in partition {name!r}")
+
+    def claim(
+        self,
+        partition: str,
+        task: str,
+        count: int,
+        *,
+        fields: FieldNames | None = None,
+        where: Where = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+        timeout: float | None = None,
+    ) -> Claim:
+        """Hold `count` samples for `task`, for the length of a `with` or `async with` block.
+
+        It waits for samples that have `fields`, match `where`, and are neither held nor finished
+        by the task, and raises `TimeoutError` after `timeout` seconds. With `group_by`, a tag, they
+        come as whole groups of `group_size`. Leaving the block finishes them. An exception or the
+        death of the process gives them back, and after the third such failure they are set aside.
+
+        >>> with store.claim("train", "score", 8, fields="text") as meta:
+        ...     texts = store.kv_batch_get_by_meta(meta)["text"]
+        """
+        asked = partition, task, count, fields, where, group_by, group_size, timeout
+        return Claim(self._handle, claim.Wanted.checked(*asked))
+
+    def tasks(self, partition: str | None = None) -> list[TaskStatus]:
+        """For each task of `claim` or `get_meta`: how many samples are waiting, held, finished and
+        set aside, its rate, and its oldest wait."""
+        return status.of_all(self._handle, None if partition is None else _partition(partition))
+
+    def retry(self, partition: str, task: str) -> int:
+        """Offer a task the samples that it has set aside again, and count them."""
+        return endings.retry(self._handle, _partition(partition), check_name(task, "task"))
 
     def scan(
         self,

@@ -13,7 +13,7 @@ from tqlite.disk.memory import map_file
 from tqlite.engine.engine import Options
 from tqlite.engine.put import BLOCK_BYTES, Block, Put
 from tqlite.errors import InvalidInputError
-from tqlite.meta import KVBatchMeta, of_put
+from tqlite.meta import KVBatchMeta, of_batch
 from tqlite.tensors import tagging
 from tqlite.values import names
 from tqlite.values.batch import Batch
@@ -68,7 +68,7 @@ def commit(
 
     handle = fields.handle
     if len(rows) <= _ROWS_A_PUT:
-        return of_put(then_done(functools.partial(handle.put, put(0))), handle.options)
+        return of_batch(then_done(functools.partial(handle.put, put(0))), handle.options)
     meta = _LargeMeta.of(fields.partition, rows, keys, handle.options)
     puts = map(put, range(0, len(rows), _ROWS_A_PUT))
     then_done(functools.partial(handle.put_stream, puts, meta._add))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tqlite.catalog import reads, shapes
 from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
-from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION
+from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION, OF_TASKS
 from tqlite.errors import AlreadyExistsError, InvalidInputError, KeyNotFoundError, brief, listed
 from tqlite.values import stamps, tags
 from tqlite.values.batch import ID_MASK, Batch, Partition
@@ -160,7 +160,7 @@ class Changes:
         sql = "UPDATE partitions SET removed = removed + ? WHERE id = ?"
         self.db.execute(sql, (len(batch), part))
         if self.db.execute("SELECT 1 FROM tasks WHERE part = ? LIMIT 1", (part,)).fetchall():
-            for table in ("pending", "grants"):
+            for table in ("pending", "grants", "failures"):
                 sql = f"DELETE FROM {table} WHERE {_OF_PARTITION} AND row IN (...)"
                 for_many(self.db, sql, (part,), batch.numbers)
 
@@ -187,8 +187,7 @@ class Changes:
         """Forget an emptied partition and its tasks."""
         self.note_unsynced()
         for sql in (
-            f"DELETE FROM pending WHERE {_OF_PARTITION}",
-            f"DELETE FROM grants WHERE {_OF_PARTITION}",
+            *(f"DELETE FROM {table} WHERE {_OF_PARTITION}" for table in OF_TASKS),
             "DELETE FROM tasks WHERE part = ?",
             "UPDATE partitions SET listed = 0, removed = 0 WHERE id = ?",
         ):

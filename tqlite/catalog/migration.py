@@ -3,10 +3,16 @@
 from tqlite.catalog import reads, shapes, tables
 from tqlite.catalog.connection import Database
 from tqlite.values import seals
+from tqlite.values.batch import ID_BITS
 
 _ROW_TABLES = (tables.LIVE, tables.KEPT, "undo")
-_CHANGED = (*_ROW_TABLES, "state", "partitions", "layouts")
+_CHANGED = (*_ROW_TABLES, "state", "partitions", "layouts", "tasks")
 _INDEXES = ("sample_keys", "cleared_keys")
+_CONSUMED = f"""(
+    SELECT count(*) FROM samples
+    WHERE row >= t.part << {ID_BITS} AND row < (t.part << {ID_BITS}) + seen
+) - (SELECT count(*) FROM pending WHERE task = t.id)"""
+_TASKS = f"INSERT INTO tasks SELECT *, '[[], null]', printf('[%d]', {_CONSUMED}) FROM old_tasks t"
 
 
 def upgrade(db: Database) -> None:
@@ -18,7 +24,7 @@ def upgrade(db: Database) -> None:
         db.execute(f"DROP INDEX {index}")
     for table in _CHANGED:
         db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
-    for table in (*_CHANGED, "shapes"):
+    for table in (*_CHANGED, *tables.NEW):
         db.execute(tables.CURRENT[table])
     sql = "INSERT INTO partitions SELECT id, name, listed, removed, 0, ? FROM old_partitions"
     db.execute(sql, (shapes.SPARE,))
@@ -34,6 +40,7 @@ def upgrade(db: Database) -> None:
             "seal(part, CAST(key AS BLOB), layout, CAST(extents AS BLOB)), "
             f"seal(part, CAST(key AS BLOB), 0, CAST(tag AS BLOB)), 0, 0, 0, 0 FROM old_{table}"
         )
+    db.execute(_TASKS)
     for table in _CHANGED:
         db.execute(f"DROP TABLE old_{table}")
     for index in _INDEXES:

@@ -41,16 +41,26 @@ CURRENT = {
     live INTEGER, first INTEGER, last INTEGER, died REAL)""",
     "notes": "CREATE TABLE notes (kind TEXT, name TEXT, body TEXT, PRIMARY KEY (kind, name))",
     "tasks": """CREATE TABLE tasks (id INTEGER PRIMARY KEY, part INTEGER, name TEXT, seen INTEGER,
-    UNIQUE (part, name))""",
+    needs TEXT, progress TEXT, UNIQUE (part, name))""",
     "pending": (
         "CREATE TABLE pending (task INTEGER, row INTEGER, PRIMARY KEY (task, row)) WITHOUT ROWID"
     ),
     "grants": """CREATE TABLE grants (task INTEGER, batch TEXT, rank TEXT, taken INTEGER,
     row INTEGER, samples TEXT, PRIMARY KEY (task, batch, rank))""",
     "waiting_grants": "CREATE INDEX waiting_grants ON grants (task) WHERE NOT taken",
+    "claims": """CREATE TABLE claims (id INTEGER PRIMARY KEY, task INTEGER, holder INTEGER,
+    pid INTEGER, since INTEGER, until_next INTEGER, batch TEXT, rank TEXT, size INTEGER,
+    samples TEXT)""",
+    "failures": """CREATE TABLE failures (task INTEGER, row INTEGER, tries INTEGER,
+    PRIMARY KEY (task, row)) WITHOUT ROWID""",
 }
 
-_FORMAT_1 = {name: sql for name, sql in CURRENT.items() if name != "shapes"} | {
+NEW = ("shapes", "claims", "failures")  # Since format 1.
+OF_TASKS = ("pending", "grants", "claims", "failures")
+
+_FORMAT_1 = {name: sql for name, sql in CURRENT.items() if name not in NEW} | {
+    "tasks": """CREATE TABLE tasks (id INTEGER PRIMARY KEY, part INTEGER, name TEXT, seen INTEGER,
+    UNIQUE (part, name))""",
     "state": """CREATE TABLE state (version INTEGER, next_sample INTEGER, next_segment INTEGER,
     unsynced_since INTEGER, compression TEXT, keep_cleared INTEGER, store TEXT)""",
     "partitions": """CREATE TABLE partitions (id INTEGER PRIMARY KEY, name TEXT UNIQUE,

@@ -5,46 +5,106 @@ A task has consumed every sample with an id below `seen`, except those in `pendi
 
 import json
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database, for_many
+from tqlite.errors import DamagedError
 from tqlite.values.batch import ID_MASK, Partition
+from tqlite.values.names import FieldPath
+from tqlite.values.progress import Progress
 from tqlite.values.schema import Schema
+
+_LAPSED = 2  # For a grant's `taken`: its holders gave it back, and others may have it now.
 
 
 class Task(NamedTuple):
+    """One that has never asked for anything has the id 0."""
+
     id: int
     partition: Partition
+    name: str
     seen: int
+
+
+class Needs(NamedTuple):
+    """What a task last asked of its samples. `where` is None for a filter that is not JSON."""
+
+    paths: list[FieldPath]
+    where: Any = None
 
 
 def find(db: Database, partition: Partition, name: str) -> Task:
     sql = "SELECT id, seen FROM tasks WHERE part = ? AND name = ?"
     [(id, seen)] = db.execute(sql, (partition.id, name)).fetchall() or [(0, 0)]
-    return Task(id, partition, seen)
+    return Task(id, partition, name, seen)
 
 
-def unconsumed(db: Database, task: Task, schemas: Sequence[Schema] | None, limit: int) -> list[int]:
-    """The first ids, or with -1 all, that the task has yet to consume, among those schemas."""
+def of(db: Database, partition: Partition) -> list[Task]:
+    sql = "SELECT id, name, seen FROM tasks WHERE part = ? ORDER BY id"
+    rows = db.execute(sql, (partition.id,)).fetchall()
+    return [Task(id, partition, name, seen) for id, name, seen in rows]
+
+
+def by_id(db: Database, id: int) -> Task:
+    sql = "SELECT p.name, t.name FROM tasks t JOIN partitions p ON p.id = part WHERE t.id = ?"
+    [(partition, name)] = db.execute(sql, (id,)).fetchall()
+    return find(db, reads.partition(db, partition), name)
+
+
+def register(changes: Changes, task: Task, needs: Needs) -> Task:
+    changes.note_unsynced()
+    text = json.dumps(needs)
+    if task.id:
+        sql = "UPDATE tasks SET needs = :needs WHERE id = :id AND needs != :needs"
+        changes.db.execute(sql, {"needs": text, "id": task.id})
+        return task
+    row = task.partition.id, task.name, text, "[]"
+    inserted = changes.db.execute("INSERT INTO tasks VALUES (NULL, ?, ?, 0, ?, ?)", row)
+    return task._replace(id=inserted.lastrowid or 0)
+
+
+def _record(db: Database, id: int, column: str) -> list[Any]:
+    [(text,)] = db.execute(f"SELECT {column} FROM tasks WHERE id = ?", (id,)).fetchall()
+    if type(record := reads.parse_json(text)) is not list:
+        raise DamagedError(f"the catalog is damaged: a task's {column} cannot be read")
+    return record
+
+
+def needs(db: Database, task: Task) -> Needs:
+    paths, where = _record(db, task.id, "needs")
+    return Needs(list(map(tuple, paths)), where)
+
+
+def progress(db: Database, id: int) -> Progress:
+    return Progress(*_record(db, id, "progress"))
+
+
+def count_finished(changes: Changes, id: int, count: int, span: tuple[int, int]) -> None:
+    """`span` is from when until when they were held."""
+    after = progress(changes.db, id).after(count, *span)
+    changes.db.execute("UPDATE tasks SET progress = ? WHERE id = ?", (json.dumps(after), id))
+
+
+def unconsumed(
+    db: Database, task: Task, schemas: Sequence[Schema] | None, limit: int, start: int = 0
+) -> list[int]:
+    """The first ids from `start` on, or with -1 all, that the task has yet to consume, among those
+    schemas."""
     base, last = task.partition.rows
     first_rows = f"{reads.among(schemas)} ORDER BY row LIMIT ?"
-    sql = f"SELECT row FROM pending CROSS JOIN samples USING (row) WHERE task = ? {first_rows}"
-    rows = db.execute(sql, (task.id, limit)).fetchall()
+    sql = "SELECT row FROM pending CROSS JOIN samples USING (row) WHERE task = ? AND row >= ?"
+    rows = db.execute(f"{sql} {first_rows}", (task.id, base + start, limit)).fetchall()
     sql = f"SELECT row FROM samples WHERE row BETWEEN ? AND ? {first_rows}"
-    rows += db.execute(sql, (base + task.seen, last, max(-1, limit - len(rows)))).fetchall()
+    span = base + max(start, task.seen), last
+    rows += db.execute(sql, (*span, max(-1, limit - len(rows)))).fetchall()
     return [row & ID_MASK for (row,) in rows]
 
 
-def consume(changes: Changes, partition: Partition, name: str, ids: Collection[int]) -> Task:
-    """Mark samples that exist as consumed."""
-    db, base = changes.db, partition.first_row
-    changes.note_unsynced()
-    task = find(db, partition, name)
-    if not task.id:
-        inserted = db.execute("INSERT INTO tasks VALUES (NULL, ?, ?, 0)", (partition.id, name))
-        task = task._replace(id=inserted.lastrowid or 0)
+def consume(changes: Changes, task: Task, ids: Collection[int]) -> None:
+    """Mark distinct samples that exist as consumed, by a task that is registered."""
+    db, base = changes.db, task.partition.first_row
     done = [base + id for id in ids if id < task.seen]
     if len(done) < len(ids):
         span = (base + task.seen, base + max(ids))
@@ -56,7 +116,6 @@ def consume(changes: Changes, partition: Partition, name: str, ids: Collection[i
             done = [base + id for id in ids]
         db.execute("UPDATE tasks SET seen = ? WHERE id = ?", (max(ids) + 1, task.id))
     for_many(db, "DELETE FROM pending WHERE task = ? AND row IN (...)", (task.id,), done)
-    return task
 
 
 def among_unconsumed(db: Database, task: Task, ids: Collection[int]) -> list[int]:
@@ -79,19 +138,30 @@ def reset(changes: Changes, part: int, name: str | None) -> None:
     changes.note_unsynced()
     tasks = "SELECT id FROM tasks WHERE part = :part AND (:name IS NULL OR name = :name)"
     for sql in (
-        f"DELETE FROM pending WHERE task IN ({tasks})",
+        *(
+            f"DELETE FROM {each} WHERE task IN ({tasks})"
+            for each in ("pending", "claims", "failures")
+        ),
         f"UPDATE grants SET taken = 1 WHERE task IN ({tasks})",
-        f"UPDATE tasks SET seen = 0 WHERE id IN ({tasks})",
+        f"UPDATE tasks SET seen = 0, progress = '[]' WHERE id IN ({tasks})",
     ):
         changes.db.execute(sql, {"part": part, "name": name})
 
 
 def grants(db: Database, task: Task, batch: str) -> dict[str, list[int]]:
     """The samples that each rank was given for one batch."""
-    sql = "SELECT rank, samples FROM grants WHERE task = ? AND batch = ?"
-    return {
-        rank: reads.parse_json(ids) for rank, ids in db.execute(sql, (task.id, batch)).fetchall()
-    }
+    sql = "SELECT rank, taken, samples FROM grants WHERE task = ? AND batch = ?"
+    granted = {}
+    for rank, taken, text in db.execute(sql, (task.id, batch)).fetchall():
+        ids = reads.parse_json(text)
+        if taken != _LAPSED or len(among_unconsumed(db, task, ids)) == len(ids):
+            granted[rank] = ids
+    return granted
+
+
+def lapse(changes: Changes, task: Task, batch: str, rank: str) -> None:
+    sql = "UPDATE grants SET taken = ? WHERE task = ? AND batch = ? AND rank = ?"
+    changes.db.execute(sql, (_LAPSED, task.id, batch, rank))
 
 
 def reserved(db: Database, task: Task) -> set[int]:

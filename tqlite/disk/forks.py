@@ -29,6 +29,8 @@ class Stage(enum.IntEnum):
     LOCKS = enum.auto()
     MEMORY = enum.auto()
     ENGINES = enum.auto()
+    HOLDERS = enum.auto()
+    CONSUMERS = enum.auto()
     CURRENT_STORE = enum.auto()
     DATASETS = enum.auto()
     PARCELS = enum.auto()

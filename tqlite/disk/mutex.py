@@ -56,8 +56,8 @@ class Mutex:
         """The kernel's wait is fair and prompt, but has no end, so another thread does that."""
         if self._holder == threading.get_ident():
             raise UsageError(
-                f"a sampler or a progress function runs under {self._name}, and so "
-                "cannot make a call that needs it"
+                f"a sampler, a claim's filter or a progress function runs under {self._name}, "
+                "and so cannot make a call that needs it"
             )
         each_tick = _watch(lambda: f"{self._name}, which {self._who_holds(file)} holds")
         while not self._threads.acquire(timeout=threads.TICK):

@@ -1,12 +1,13 @@
-"""Waiting for other processes, by watching the catalog's commit counter."""
+"""Waiting for other processes, by watching the catalog's commit counter and who holds claims."""
 
 import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tqlite.catalog import reads
+from tqlite.catalog import claims, reads
 from tqlite.disk import threads
+from tqlite.engine import holders
 from tqlite.engine.engine import Handle
 from tqlite.errors import WaitTimeoutError
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 _FIRST_POLL, _LAST_POLL = 0.0005, 0.005
 _REMOTE_POLL = 0.25
+_HOLDERS_POLL = 0.2
 _WATCH = 0.25  # Seconds that a helper watches at a time, and so outlasts a waiter that leaves.
 
 
@@ -21,13 +23,18 @@ class _Wait:
     def __init__(self, handle: Handle, timeout: float | None, what: str) -> None:
         self._handle, self._timeout, self._what = handle, timeout, what
         self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        self._seen: int | None = None
+        self._seen: tuple[int, int] | None = None
+        self._ended, self._next_look_at_holders = 0, time.monotonic() + _HOLDERS_POLL
         self._pause = _FIRST_POLL
         self._polled = 0.0
 
     def changed(self) -> bool:
         self._polled = time.monotonic()
-        seen, self._seen = self._seen, self._handle.read(reads.version)
+        if self._polled > self._next_look_at_holders:  # A death makes no commit.
+            self._next_look_at_holders = self._polled + _HOLDERS_POLL
+            ended = holders.ended(self._handle.path, self._handle.read(claims.every))
+            self._ended = sum(each.claim.id for each in ended)
+        seen, self._seen = self._seen, (self._handle.read(reads.version), self._ended)
         self._pause = min(2 * self._pause, _LAST_POLL) if seen == self._seen else _FIRST_POLL
         return seen != self._seen
 

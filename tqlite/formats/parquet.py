@@ -91,7 +91,7 @@ def _tables(batches: Callable[[], Iterable[list[Sample]]]) -> tuple[Any, Iterato
 
     def table(batch: list[Sample]) -> Any:
         cells = list(map(_cells, batch))
-        columns = [[sample.partition for sample in batch], [sample.key for sample in batch]]
+        columns: list[Any] = [[each.partition for each in batch], [each.key for each in batch]]
         for column, kind in kinds.items():
             columns.append(_column([row.get(column, ABSENT) for row in cells], kind))
         columns.append([sample._stamps.put_at or None for sample in batch])

@@ -15,6 +15,7 @@ from tqlite.engine import clearing
 from tqlite.engine.engine import Handle
 from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.queues import consumers
 from tqlite.store import Parser, Store, prepared_put
 from tqlite.tensors import assemble, encode, parser, tagging
 from tqlite.transferqueue import dispatch, field_schemas, indexes, status
@@ -59,6 +60,9 @@ class TransferQueueClient:
     ) -> BatchMeta:
         """The next samples that have `data_fields` and that `task_name` has not had yet.
 
+        The caller finishes them by asking for that task's next batch, clearing them, or exiting
+        cleanly. If it dies or raises first, they are offered again.
+
         With too few, it returns an empty meta in polling mode. Otherwise it waits, and raises
         `WaitTimeoutError` after `timeout` seconds (5 by default, as in TransferQueue). Mode
         "force_fetch" lists the whole partition and consumes nothing; "insert" makes `batch_size`
@@ -66,7 +70,7 @@ class TransferQueueClient:
         """
         if mode == "fetch":
             asked = data_fields, batch_size, partition_id, task_name, sampling_config
-            return Fetch(self._handle, *asked, timeout).wait()
+            return Fetch(self._handle, *asked, timeout, consumers.watched()).wait()
         partition, fields = names.check_name(partition_id, "partition"), field_names(data_fields)
         if mode == "insert":
             batch = self._handle.put(Put.checked(_new_keys(batch_size), partition))
@@ -99,7 +103,7 @@ class TransferQueueClient:
             get_meta = twin(self.get_meta, writes=True)
             return await get_meta(data_fields, batch_size, partition_id, mode)
         asked = data_fields, batch_size, partition_id, task_name, sampling_config
-        fetch = await asyncio.to_thread(Fetch, self._handle, *asked, timeout)
+        fetch = await asyncio.to_thread(Fetch, self._handle, *asked, timeout, consumers.watched())
         return await fetch.wait_async()
 
     def put(
@@ -240,12 +244,12 @@ class TransferQueueClient:
         return self._handle.read(status.all_produced, partition_id, field_names(data_fields))
 
     def get_consumption_status(self, task_name: str, partition_id: str) -> status.Status:
-        """The partition's indexes, and for each a 1 if the task has had it."""
-        return self._handle.read(status.consumption, partition_id, task_name)
+        """The partition's indexes, and for each a 1 if the task holds it or is done with it."""
+        return self._handle.read(status.consumption, self._handle.path, partition_id, task_name)
 
     def check_consumption_status(self, task_name: str, partition_id: str) -> bool:
-        """Whether the partition has samples, and the task has had them all."""
-        return self._handle.read(status.all_consumed, partition_id, task_name)
+        """Whether the partition has samples, and the task holds or is done with them all."""
+        return self._handle.read(status.all_consumed, self._handle.path, partition_id, task_name)
 
     def reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
         """Let one task, or every task, have the partition's samples again. A rank that asks for a

@@ -16,6 +16,7 @@ from tqlite.disk import calls, forks
 from tqlite.engine.directory import real_path
 from tqlite.engine.engine import Compression, Options, compression_setting
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.queues import consumers
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue import config, settings
 
@@ -165,9 +166,17 @@ def _new_directory() -> str:
     return path
 
 
-@calls.shielded
 def close() -> None:
     """Close the store behind the module-level functions. Nothing is deleted."""
+    try:
+        if store := _store:
+            consumers.before_closing(store._handle)  # Only this thread knows if it is raising.
+    finally:
+        _close()
+
+
+@calls.shielded
+def _close() -> None:
     global _store
     with _lock:
         store, _store = _store, None
@@ -181,7 +190,7 @@ def close() -> None:
         _replaced.clear()
         if store is not None and not store.closed:
             store._handle.engine.locks.leave_job()
-            store.close()
+            store._handle.close()
 
 
 def if_open() -> Store | None:

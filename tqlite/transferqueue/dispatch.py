@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +14,16 @@ from tqlite.disk import calls
 from tqlite.engine import clearing
 from tqlite.engine.engine import Handle
 from tqlite.errors import SamplerError, listed
+from tqlite.queues.requests import Request
 from tqlite.tensors import tagging
 from tqlite.transferqueue import indexes, settings
 from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, RememberingSampler
 from tqlite.values import tags
 from tqlite.values.batch import Batch
-from tqlite.values.names import FieldPath
 
 STATE = "sampler"
 
 _ALL = -1
-_Undo = Callable[[Changes], None] | None
 
 
 @dataclass
@@ -45,23 +44,24 @@ class _Decision:
     state_before: str | None = None
 
 
-@dataclass
-class Request:
-    handle: Handle
-    partition_id: str
-    task: str
-    paths: list[FieldPath]
-    batch_size: int
-    sampler: BaseSampler
-    config: dict[str, Any]
+class SamplerRequest(Request):
+    until_next = True
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self, *request: Any, batch_size: int, sampler: BaseSampler, config: dict[str, Any]
+    ) -> None:
+        super().__init__(*request)
+        self.batch_size, self.sampler, self.config = batch_size, sampler, config
         self._rank = self._batch = None
-        self._undo: _Undo = None
-        self.may_have_taken = False
+        self._committed: _Decision | None = None
         if isinstance(self.sampler, RememberingSampler) and type(self.sampler) in BUILT_IN.values():
             with self._in_sampler():
                 self._rank, self._batch = self.sampler._rank_and_batch(self.config)
+
+    @property
+    def partition_id(self) -> str:
+        """For samplers, as TransferQueue names it."""
+        return self.partition
 
     @contextlib.contextmanager
     def _in_sampler(self) -> Iterator[None]:
@@ -80,37 +80,19 @@ class Request:
         opened = tagging.opened_where_possible(batch.tags, self.handle.options)
         return dict(zip(batch.ids, opened, strict=True))
 
-    def attempt(self) -> Batch | None:
-        """The next batch, now marked as consumed, or None if it is not ready."""
-        # Not the commit lock: a sampler is users' code.
-        return self.handle.writer().locks.tasks.run(self._attempt)
-
-    def _attempt(self) -> Batch | None:
+    def take(self) -> Batch | None:
         decide = self._built_in if type(self.sampler) in BUILT_IN.values() else self._custom
         while (decision := decide()) is not None:
-            self.may_have_taken = True
-            batch, undo = self.handle.write(functools.partial(self._commit, decision=decision))
+            batch = self.commit(functools.partial(self._apply, decision))
             if batch is not None:
-                self._undo = undo if batch else None
+                self._committed = decision if batch else None
                 return batch or None
         return None
 
-    def give_back(self) -> None:
-        """For a caller that has left, and has cancelled any attempt that is still running."""
-
-        def undo() -> None:
-            if self._undo:
-                self.handle.write(self._undo)
-            self._undo = None
-
-        if self.may_have_taken:
-            self.handle.writer().locks.tasks.run(undo)
-
     def _offer(self, db: Database, limit: int) -> _Offer:
-        partition = reads.partition(db, self.partition_id)
-        task = tasks.find(db, partition, self.task)
+        task = self.find_task(db)
         granted = {} if self._rank is None else tasks.grants(db, task, _name(self._batch))
-        usage = reads.live_usage(db, partition, self.paths)
+        usage = reads.live_usage(db, task.partition, self.needs.paths)
         if sum(used.samples for used in usage) < self.batch_size:
             return _Offer(granted=granted)
         ready = tasks.unconsumed(db, task, [used.schema for used in usage], limit)
@@ -160,47 +142,36 @@ class Request:
             return None
         return _Decision(chosen, consumed if chosen else [], state=state, state_before=before)
 
-    def _commit(self, changes: Changes, decision: _Decision) -> tuple[Batch | None, _Undo]:
-        """The batch is None if a chosen sample was cleared in the meantime."""
+    def _apply(self, decision: _Decision, changes: Changes) -> Batch | None:
+        """None if a chosen sample was cleared in the meantime."""
         db, number, rank = changes.db, _name(self._batch), _name(self._rank)
-        partition = reads.partition(db, self.partition_id)
-        batch = reads.by_ids(db, partition, decision.chosen)
+        task = self.find_task(db)
+        batch = reads.by_ids(db, task.partition, decision.chosen)
         if len(batch) < len(decision.chosen):
-            tasks.revoke(changes, tasks.find(db, partition, self.task), number, rank)
-            return None, None
-        if not partition.id:
-            return batch, None
+            tasks.revoke(changes, task, number, rank)
+            return None
+        if not task.partition.id:
+            return batch
         consumed = decision.consumed
         if consumed is not decision.chosen:
-            consumed = reads.by_ids(db, partition, consumed).ids
-        undo = self._undoing(db, tasks.find(db, partition, self.task), set(consumed), decision)
-        task = tasks.consume(changes, partition, self.task, set(consumed))
+            consumed = reads.by_ids(db, task.partition, list(dict.fromkeys(consumed))).ids
+        fresh = tasks.among_unconsumed(db, task, consumed)
+        task = self.hold(changes, task, fresh, (number, rank) if decision.grants else None)
         for each, ids in decision.grants.items():
             tasks.grant(changes, task, number, each, ids, taken=each == rank)
         if decision.state is not None:
             changes.set_note(STATE, type(self.sampler).__qualname__, decision.state)
-        return batch, undo
+        return batch
 
-    def _undoing(
-        self, db: Database, before: tasks.Task, consumed: set[int], decision: _Decision
-    ) -> _Undo:
-        """What takes back the decision, which is about to be committed."""
-        fresh = tasks.among_unconsumed(db, before, consumed)
+    def undo(self, changes: Changes) -> bool:
+        given_back, decision = super().undo(changes), self._committed
+        if decision and decision.grants and given_back:  # They wait for this rank to ask again.
+            task, ids = self.find_task(changes.db), list(decision.chosen)
+            tasks.grant(changes, task, _name(self._batch), _name(self._rank), ids, taken=False)
         sampler = type(self.sampler).__qualname__
-
-        def undo(changes: Changes) -> None:
-            partition = reads.partition(changes.db, self.partition_id)
-            task = tasks.find(changes.db, partition, self.task)
-            if not task.id:  # Its partition was cleared meanwhile.
-                return
-            tasks.give_back(changes, task, fresh)
-            if fresh and decision.grants:  # They stay this rank's, for when it asks again.
-                number, rank = _name(self._batch), _name(self._rank)
-                tasks.grant(changes, task, number, rank, list(decision.chosen), taken=False)
-            if decision.state and reads.note(changes.db, STATE, sampler) == decision.state:
-                changes.set_note(STATE, sampler, decision.state_before)
-
-        return undo
+        if decision and decision.state and reads.note(changes.db, STATE, sampler) == decision.state:
+            changes.set_note(STATE, sampler, decision.state_before)
+        return given_back
 
 
 def _name(value: Any) -> str:

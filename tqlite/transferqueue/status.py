@@ -7,6 +7,7 @@ import torch
 
 from tqlite.catalog import reads, shapes, tasks
 from tqlite.catalog.connection import Database
+from tqlite.queues.status import offered_again
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.extents import Ints
 
@@ -49,21 +50,25 @@ def _knows(db: Database, partition: Partition, fields: list[str]) -> bool:
     return bool(partition.listed and fields) and known.issuperset(fields)
 
 
-def consumption(db: Database, name: str, task: str) -> Status:
+def consumption(db: Database, directory: str, name: str, task: str) -> Status:
     partition = reads.partition(db, name)
     if not partition.listed:
         return None, None
     ids = _ids(_pages(db, partition, extents=False))
-    waiting = tasks.unconsumed(db, tasks.find(db, partition, task), None, -1)
+    waiting = _waiting(db, directory, tasks.find(db, partition, task), -1)
     consumed = np.isin(ids, waiting, invert=True).astype(np.int8)
     return torch.from_numpy(ids), torch.from_numpy(consumed)
 
 
-def all_consumed(db: Database, name: str, task: str) -> bool:
+def all_consumed(db: Database, directory: str, name: str, task: str) -> bool:
     partition = reads.partition(db, name)
     if not _count(db, partition) or not _has_had_all_promised(db, partition):
         return False
-    return not tasks.unconsumed(db, tasks.find(db, partition, task), None, 1)
+    return not _waiting(db, directory, tasks.find(db, partition, task), 1)
+
+
+def _waiting(db: Database, directory: str, task: tasks.Task, limit: int) -> list[int]:
+    return [*tasks.unconsumed(db, task, None, limit), *offered_again(db, directory, task)]
 
 
 def _count(db: Database, partition: Partition) -> int:

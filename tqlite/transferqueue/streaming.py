@@ -11,6 +11,7 @@ from torch.utils import data
 
 from tqlite.engine import waiting
 from tqlite.errors import InvalidInputError, WaitTimeoutError
+from tqlite.queues import consumers
 from tqlite.tensors import private
 from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.transferqueue.client import TransferQueueClient, get_client
@@ -34,7 +35,7 @@ def default_fetch_batch_fn(
     meta = BatchMeta()
     with contextlib.suppress(WaitTimeoutError):
         asked = data_fields, batch_size, partition_id, task_name, config
-        meta = Fetch(tq_client._handle, *asked, timeout=0, patient=True).wait()
+        meta = Fetch(tq_client._handle, *asked, 0, consumers.watched(), patient=True).wait()
     return tq_client.get_data(meta) if meta else None, meta
 
 

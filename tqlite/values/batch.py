@@ -107,7 +107,14 @@ class Batch:
         return self.size
 
     def _columns(self) -> list[Sequence[Any]]:
-        return [self.numbers, self.keys, self.tag_texts, self.schemas, self.packed_rows, self.stamps]
+        return [
+            self.numbers,
+            self.keys,
+            self.tag_texts,
+            self.schemas,
+            self.packed_rows,
+            self.stamps,
+        ]
 
     @classmethod
     def concatenated(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -141,7 +148,9 @@ class Batch:
 
     def with_extents(self, schemas: Sequence[Schema], extents: bytes | Sequence[bytes]) -> "Batch":
         same = (self.numbers, self.keys, self._tag_texts)
-        return Batch(self.partition, self.size, *same, schemas, extents, self.stamps, kept=self.kept)
+        return Batch(
+            self.partition, self.size, *same, schemas, extents, self.stamps, kept=self.kept
+        )
 
     def undecoded(self) -> "Batch":
         """A copy without the decoded tags, which are large, and which users may change."""

@@ -5,6 +5,7 @@ cannot be compared. `not` keeps unknown, as in SQL, and only true selects a samp
 """
 
 import ast
+import json
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -48,6 +49,14 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _comparable(item) for name, item in value.items()}
     return _Sequence(map(_comparable, value)) if isinstance(value, list | tuple) else value
+
+
+def as_json(where: Where) -> Any:
+    """A filter that means the same and can be stored, or None."""
+    try:
+        return None if callable(where) or json.loads(json.dumps(where)) != where else where
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
 def compile_where(where: Where) -> Test | None:

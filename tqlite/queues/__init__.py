@@ -1,0 +1,1 @@
+"""Handing samples to tasks, so that a consumer's death loses none."""
