@@ -20,6 +20,7 @@ from .commands import (
     report,
     run,
     stats,
+    status,
     takeover,
     verify,
 )
@@ -61,6 +62,7 @@ for module in (
     get,
     clear,
     info,
+    status,
     stats,
     report,
     export,

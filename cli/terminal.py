@@ -106,6 +106,14 @@ def size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def duration(seconds: float) -> str:
+    for unit, most, next_unit in (("s", 120, 60), ("min", 120, 60), ("h", 48, 24)):
+        if seconds < most:
+            return f"{seconds:.{int(seconds < 10)}f} {unit}"
+        seconds /= next_unit
+    return f"{seconds:,.0f} days"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
