@@ -57,7 +57,9 @@ def test_times_are_shown(store, moments):
     assert frame["cleared_at"].isna().tolist() == [False, True]
     for command in (["ls", store.path, "p"], ["get", store.path, "p", "a", "b"]):
         lines = cli_json(*command, "--cleared")
-        assert [(each["key"], each["put_at"], each["cleared_at"]) for each in lines] == history(store)
+        assert [(each["key"], each["put_at"], each["cleared_at"]) for each in lines] == history(
+            store
+        )
     shown = cli("get", store.path, "p", "a", "--cleared").stdout
     assert time.strftime("cleared %Y-%m-%d %H:%M:%S", time.localtime(a.cleared_at)) in shown
 
