@@ -38,8 +38,7 @@ def test_an_unchanged_program_and_its_children_leave_a_store(path):
         "parent": {"version": "0.1.11", "endpoint": None},
         "child": {},
     }
-    assert "--resume" in launch(path, status=1)
-    assert "--keep-cleared" not in launch(path, "--resume", "--keep-cleared")
+    assert "--keep-cleared" not in launch(path, "--keep-queue", "--keep-cleared")
     assert [row["key"] for row in cli_json("ls", path, "p", "--cleared") if row["cleared"]] == [
         "used"
     ]
@@ -127,7 +126,7 @@ def test_any_value_and_tag_is_taken_with_no_flag(path, tmp_path, monkeypatch, ke
     assert ("will need allow_pickle" in said) == key_file.startswith("/proc")
     monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / "another-users-key"))
     reader = "import transfer_queue as tq; tq.kv_batch_get('a', 'p')"
-    assert "not signed with your key" in launch(path, "--resume", code=reader, status=1)
+    assert "not signed with your key" in launch(path, "--keep-queue", code=reader, status=1)
 
 
 def test_a_wrapped_list_of_the_batchs_length_is_read_by_row_as_transfer_queue_does(path):

@@ -41,6 +41,10 @@ def command(store: str, as_json: bool) -> None:
         "disk": facts["disk"],
         "writer": _writer(facts),
     }
+    if facts["attempt"]:
+        lines["attempt"] = (
+            f"{facts['attempt']}, which {'is running' if facts['running'] else 'has ended'}"
+        )
     if facts["checkpoint"] is not None:
         lines["checkpoint"] = terminal.to_json(facts["checkpoint"])
     terminal.say(*(f"{name + ':':13}{text}" for name, text in lines.items()))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import types
+from typing import Literal
 
 import click
 
@@ -25,41 +26,41 @@ _PASSED_ON = (
 
 @click.command("run")
 @options.store
-@click.option("--resume", is_flag=True, help="Go on with the samples that the store holds.")
-@click.option("--fresh", is_flag=True, help="Move an existing store aside, and start empty.")
+@click.option("--keep-queue", is_flag=True, help="Go on with the samples that are in the queue.")
+@click.option("--fresh", is_flag=True, help="Move an existing store aside, history and all.")
 @click.option("--keep-cleared", is_flag=True, help="Keep cleared samples, to inspect afterwards.")
+@click.option("--no-sync", is_flag=True, help="Put faster. That survives kills, but no power cut.")
+@click.option("--compress", is_flag=True, help="Compress new values with zstd.")
 @click.option("--allow-pickle", is_flag=True, help="Also open pickles that others have made.")
 @click.argument("program", metavar="COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     store: str,
-    resume: bool,
+    keep_queue: bool,
     fresh: bool,
     keep_cleared: bool,
+    no_sync: bool,
+    compress: bool,
     allow_pickle: bool,
     program: tuple[str, ...],
 ) -> None:
     """Run a program whose `import transfer_queue` gets tqlite, on STORE.
 
-    It holds for all the program's descendants. Signals and the exit status are passed on.
+    It holds for all the program's descendants. Signals and the exit status are passed on. Run
+    again, it starts a new attempt: the queue is empty, and what was left in it is kept.
 
     \b
     Example:
       tqlite run runs/today --keep-cleared -- python train.py
     """
-    if resume and fresh:
-        raise click.UsageError("--resume and --fresh exclude each other")
+    if keep_queue and fresh:
+        raise click.UsageError("--keep-queue and --fresh exclude each other")
+    path = os.path.realpath(os.path.expanduser(store))
     if fresh:
-        _move_aside(os.path.realpath(os.path.expanduser(store)))
-    with tqlite.open(store) as opened:
-        facts, path = opened.info(), opened.path
-    if (facts["samples"] or facts["cleared_samples"]) and not resume:
-        raise click.ClickException(
-            f"{store} already holds {_holding(facts)}; pass --resume to go on with them, or "
-            "--fresh to move it aside"
-        )
-    if keep_cleared:
-        tqlite.open(path, keep_cleared=True).close()
-    with tqlite.program_environment(path, resume=resume, allow_pickle=allow_pickle) as environment:
+        _move_aside(path)
+    choices = {"keep_queue": keep_queue, "allow_pickle": allow_pickle, "sync": not no_sync}
+    with tqlite.program_environment(store, **choices) as environment:
+        compression: Literal["zstd"] | None = "zstd" if compress else None
+        tqlite.open(path, keep_cleared=keep_cleared or None, compression=compression).close()
         before = _info(path)
         status = _supervise(program, environment)
     try:
@@ -99,14 +100,15 @@ def _holding(facts: tqlite.StoreInfo) -> str:
 
 def _move_aside(path: str) -> None:
     try:
-        is_in_use = _info(path)["writer"]["active"]
+        facts = _info(path)
+        is_in_use = facts["writer"]["active"] or facts["running"]
     except tqlite.StoreNotFoundError:
         return
     except (tqlite.DamagedError, tqlite.FormatError):
         is_in_use = False
     if is_in_use:
         raise click.ClickException(
-            f"another process is writing to {path}, so it cannot be moved aside"
+            f"another process is at work on {path}, so it cannot be moved aside"
         )
     aside = next(name for n in itertools.count(1) if not os.path.lexists(name := f"{path}.old-{n}"))
     os.rename(path, aside)

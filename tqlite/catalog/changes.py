@@ -151,9 +151,9 @@ class Changes:
         self.db.executemany(sql, zip(extents, differences, old.numbers, strict=True))
         self._count(table, old, new)
 
-    def clear(self, batch: Batch) -> None:
+    def clear(self, batch: Batch, *, keep: bool = False) -> None:
         part = batch.partition.id
-        if self.state.keep_cleared:
+        if keep or self.state.keep_cleared:
             for_many(self.db, _CLEARED_COPY.format(KEPT, LIVE), (self.now,), batch.numbers)
             self.ledger.count(KEPT, batch, +1)
         self.delete(LIVE, batch)
@@ -183,9 +183,15 @@ class Changes:
         for table, batch in reads.all_pages(reads.within(self.db), parts=reads.UNCHECKED):
             self.ledger.count(table, batch, +1)
 
-    def unlist(self, partition: Partition) -> None:
-        """Forget an emptied partition and its tasks."""
+    def clear_partition(
+        self, partition: Partition, parts: reads.Parts, *, keep: bool = False
+    ) -> int:
+        """Forget a partition and its tasks, and count its samples, of which it reads `parts`."""
         self.note_unsynced()
+        count = 0
+        for batch in reads.pages(reads.within(self.db), partition, parts=parts):
+            self.clear(batch, keep=keep)
+            count += len(batch)
         for sql in (
             *(f"DELETE FROM {table} WHERE {_OF_PARTITION}" for table in OF_TASKS),
             "DELETE FROM tasks WHERE part = ?",
@@ -193,6 +199,7 @@ class Changes:
         ):
             self.db.execute(sql, (partition.id,))
         self.drop_if_unused(partition)
+        return count
 
     def drop_if_unused(self, partition: Partition) -> None:
         sql = (
@@ -245,6 +252,13 @@ class Changes:
         sql = "UPDATE state SET compression = ?, keep_cleared = ?"
         self.db.execute(sql, (compression, keep_cleared))
         self.state = self.state._replace(compression=compression, keep_cleared=keep_cleared)
+
+    def set_attempt(self, attempt: int) -> None:
+        self.db.execute("UPDATE state SET attempt = ?", (attempt,))
+        self.state = self.state._replace(attempt=attempt)
+
+    def delete_notes(self, kind: str) -> None:
+        self.db.execute("DELETE FROM notes WHERE kind = ?", (kind,))
 
     def set_note(self, kind: str, name: str, body: Any) -> None:
         """Store a JSON record, or with None delete it."""

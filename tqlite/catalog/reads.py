@@ -286,6 +286,11 @@ def oldest_kept(db: Database, partition: Partition | None, limit: int) -> list[i
     return [row for (row,) in db.execute(sql, (*span, limit)).fetchall()]
 
 
+def put_outside_attempts(db: Database) -> int:
+    """How many live samples were there before the first `tqlite run`."""
+    return int(db.execute("SELECT count(*) FROM samples WHERE attempt = 0").fetchall()[0][0])
+
+
 # Everything else.
 
 

@@ -14,6 +14,7 @@ MAX_PARTITION = (1 << (63 - ID_BITS)) - 2
 
 # On disk, kept samples are called "cleared" and schemas "layouts".
 LIVE, KEPT = "samples", "cleared"
+SAMPLER_STATE = "sampler"  # A kind of note.
 
 _ROW = """row INTEGER PRIMARY KEY, part INTEGER, key TEXT, version INTEGER,
     layout INTEGER, tag TEXT, extents BLOB"""

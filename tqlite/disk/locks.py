@@ -22,8 +22,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MARKER = "tqlite.store"
+UNDER_RUN = "TQLITE_RUN"  # A variable that all descendants of `tqlite run` have.
 
 _COMMIT, _COMPACTION, _TASKS, _BUFFERS, _JOB = (n * mutex.ROOM for n in range(5))
+_ATTEMPT = _JOB + 1
 _SPAN = 1 << 32
 _APPENDING, _PINNED, _ATTACHED, _PRESENT = (n * _SPAN for n in range(1, 5))
 
@@ -172,11 +174,14 @@ class Locks:
         while not self._attached:
             byte = _ATTACHED + int.from_bytes(os.urandom(4), "little")
             self._attached = byte_locks.try_to_take(self._file().fd, EXCLUSIVE, byte)
+        if UNDER_RUN in os.environ:
+            byte_locks.take(self._file().fd, SHARED, _ATTEMPT)
 
     @_guarded
     def detach(self) -> None:
         self._attached = False
         self._release(_ATTACHED, _SPAN)
+        self._release(_ATTEMPT)
 
     @_guarded
     def writer_alive(self) -> bool:
@@ -200,6 +205,11 @@ class Locks:
     @_guarded
     def job_alive(self) -> bool:
         return self._in_job or self._others_hold(EXCLUSIVE, _JOB)
+
+    @_guarded
+    def attempt_alive(self) -> bool:
+        """Whether `tqlite run`, a writer under it, or any other job is at work."""
+        return self._others_hold(EXCLUSIVE, _JOB, 2)
 
     @_guarded
     def start_appending(self, segment: int) -> None:
@@ -248,6 +258,22 @@ class Locks:
             if segment > start:
                 self._release(_PINNED + start, segment - start)
             start = segment + 1
+
+
+class AttemptLock:
+    """A program that inherits its descriptor holds it too, also once its launcher is killed."""
+
+    def __init__(self, directory: str) -> None:
+        self._file = Descriptor(f"{directory}/{MARKER}")
+        os.set_inheritable(self._file.fd, True)
+
+    def take(self) -> None:
+        byte_locks.take(self._file.fd, SHARED, _ATTEMPT)
+
+    def close(self) -> None:
+        """For all that have inherited it."""
+        byte_locks.release(self._file.fd, _ATTEMPT)
+        self._file.close()
 
 
 class _Token:

@@ -24,7 +24,7 @@ Find = Callable[[Database, Partition, Any, str, reads.Parts], Batch]
 T = TypeVar("T")
 
 
-def _remove(handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
+def remove(handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
     """`removal` reads those parts of the rows that it removes.
 
     A damaged row may misstate its values, so that a segment that others use would seem dead.
@@ -44,7 +44,7 @@ def _remove(handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
 def _remove_in_steps(handle: Handle, removal: Callable[..., int], items: Any) -> int:
     """Remove all the items at once, or halves of them if the disk is too full."""
     try:
-        return _remove(handle, functools.partial(removal, items))
+        return remove(handle, functools.partial(removal, items))
     except DiskError as error:
         if error.errno != errno.ENOSPC or len(items) < 2:
             raise
@@ -88,20 +88,17 @@ def clear_by_ids(
 @calls.shielded
 def clear_partition(handle: Handle, name: str) -> None:
     def change(changes: Changes, parts: reads.Parts) -> None:
-        partition = reads.partition(changes.db, name)
-        for batch in reads.pages(reads.within(changes.db), partition, parts=parts):
-            changes.clear(batch)
-        changes.unlist(partition)
+        changes.clear_partition(reads.partition(changes.db, name), parts)
 
     try:
-        return _remove(handle, change)
+        return remove(handle, change)
     except DiskError as error:
         if error.errno != errno.ENOSPC:
             raise
     partition = handle.read(reads.partition, name)
     for batch in reads.pages(handle.read, partition, parts=reads.UNCHECKED):
         clear(handle, name, reads.by_ids, batch.ids)
-    _remove(handle, change)
+    remove(handle, change)
 
 
 def _kept_by_numbers(db: Database, numbers: Sequence[int], parts: reads.Parts) -> Iterator[Batch]:

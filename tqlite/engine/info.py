@@ -50,6 +50,7 @@ class StoreInfo(TypedDict):
     samples_ever: int
     commits: int
     attempt: int
+    running: bool
 
 
 def sample_count(db: Database) -> int:
@@ -96,7 +97,7 @@ def info(handle: Handle) -> StoreInfo:
     writer: dict[str, Any] = {"active": handle.engine.locks.writer_alive()}
     if host.shared and (owner := host.owner()):
         writer |= {"host": owner["name"], "pid": owner["pid"], "closed": owner["closed"]}
-    publication_age = host.publication_age()
+    publication_age, running = host.publication_age(), handle.engine.locks.attempt_alive()
 
     def read(db: Database) -> StoreInfo:
         state, usage = reads.state(db), reads.usage(db)
@@ -125,6 +126,7 @@ def info(handle: Handle) -> StoreInfo:
             "samples_ever": state.next_sample,
             "commits": state.version,
             "attempt": state.attempt,
+            "running": running,
         }
 
     return handle.read(read)

@@ -10,6 +10,7 @@ from typing import Any
 from tqlite.catalog import reads, tasks
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
+from tqlite.catalog.tables import SAMPLER_STATE as STATE
 from tqlite.disk import calls
 from tqlite.engine import clearing
 from tqlite.engine.engine import Handle
@@ -20,8 +21,6 @@ from tqlite.transferqueue import indexes, settings
 from tqlite.transferqueue.samplers import BUILT_IN, BaseSampler, RememberingSampler
 from tqlite.values import tags
 from tqlite.values.batch import Batch
-
-STATE = "sampler"
 
 _ALL = -1
 
