@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import tqlite
 from tqlite.data import sweeps
 from tqlite.disk import prefetch
-from tqlite.engine import put
+from tqlite.engine import put, staging
 
 PACKAGE = os.path.dirname(tqlite.__file__)
 KEYS = ["a", "b", "c"]
@@ -59,7 +59,8 @@ def putting(store, step):
 
 def putting_in_blocks(store, step):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(put, "BLOCK_BYTES", 500)
+        for module in (put, staging):
+            patch.setattr(module, "BLOCK_BYTES", 500)
         yield lambda: put_all(store, step), all_at(step)
 
 

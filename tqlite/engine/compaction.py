@@ -17,7 +17,7 @@ from tqlite.catalog.changes import Changes
 from tqlite.catalog.reads import SegmentUsage
 from tqlite.disk import calls, forms, reserve
 from tqlite.disk.appender import Lease
-from tqlite.engine import put
+from tqlite.engine import committer
 from tqlite.engine.reclaim import reclaim
 from tqlite.errors import DamagedError, SegmentMissingError
 from tqlite.values.batch import Batch, Column
@@ -135,11 +135,11 @@ class Compactor:
     def _commit(self) -> None:
         if not self._moved:
             return
-        put.sync(self._lease)
+        committer.sync(self._lease)
         crashpoints.reached("compact:copied")
 
         def change(changes: Changes) -> None:
-            put.record(changes, self._lease, synced=True)
+            committer.record(changes, self._lease, synced=True)
             for table, old, new in self._moved:
                 copied = dict(zip(old.numbers, old.packed_rows, strict=True))
                 copies = dict(zip(new.numbers, new.packed_rows, strict=True))

@@ -24,8 +24,9 @@ from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.mutex import Mutex
 from tqlite.disk.reader import Reader
 from tqlite.engine import buffer_files, directory, process, recovery, upgrade
+from tqlite.engine.committer import Committed, Committer
 from tqlite.engine.hosts import Host
-from tqlite.engine.put import Committed, Committer, Put
+from tqlite.engine.put import Put
 from tqlite.engine.upkeep import Upkeep
 from tqlite.errors import (
     ClosedError,

@@ -1,0 +1,183 @@
+"""Committing puts: their values are staged, the segment is synced, and the rows are committed.
+
+Puts that are ready at the same time share both syncs: the first thread to come commits them all.
+"""
+
+import collections
+import functools
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from tqlite import crashpoints
+from tqlite.catalog.changes import USUAL, Changes, Terms
+from tqlite.disk import calls
+from tqlite.disk.appender import Lease
+from tqlite.engine.put import Put
+from tqlite.engine.staging import stage
+from tqlite.errors import (
+    AlreadyExistsError,
+    DamagedError,
+    InvalidInputError,
+    KeyNotFoundError,
+)
+from tqlite.values.batch import Batch
+from tqlite.values.schema import Seen, add_seen
+
+if TYPE_CHECKING:
+    from tqlite.engine.engine import Engine
+
+Committed = Callable[[Batch], object]  # Sees the samples as a put leaves them, in its transaction.
+
+
+def sync(lease: Lease) -> None:
+    for segment, end in lease.items():
+        segment.sync(end)
+    crashpoints.reached("put:synced")
+
+
+def record(changes: Changes, lease: Lease, *, synced: bool) -> None:
+    for segment, end in lease.items():
+        changes.ledger.appended(segment.number, end, synced=synced)
+
+
+@dataclass(eq=False)
+class _Pending:
+    durable: bool
+    terms: Terms
+    call: calls.Call
+    lease: Lease = field(default_factory=dict)
+    batch: Batch = field(init=False)
+    seen: Seen | None = None  # None until its values are written.
+    outcome: Batch | BaseException | None = None
+
+
+class Committer:
+    """Its methods are parts of a call, so nothing interrupts them."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._queue: collections.deque[_Pending] = collections.deque()
+        self._leader = threading.Lock()
+
+    def put(self, puts: Sequence[Put], *, durable: bool) -> list[Batch | BaseException]:
+        engine, call = self._engine, calls.current()
+        assert call is not None
+        durable = durable or engine.host.shared
+        callers = [_Pending(durable, put.terms, put.call or call) for put in puts]
+        try:
+            for put, pending in zip(puts, callers, strict=True):
+                try:
+                    pending.batch, pending.seen = stage(engine, put, pending.lease, durable)
+                except Exception as error:  # Handed to the caller that it belongs to.
+                    pending.outcome = error
+            self._queue.extend(pending for pending in callers if pending.outcome is None)
+            with self._leader:
+                if any(pending.outcome is None for pending in callers):
+                    group = [self._queue.popleft() for _ in range(len(self._queue))]
+                    # It acts for others too, so it goes on if its own caller leaves.
+                    calls.Call().run(functools.partial(self._lead, group))
+            return [pending.outcome for pending in callers]  # type: ignore[misc]
+        finally:
+            for pending in callers:
+                pending.outcome = None  # An error would be a cycle.
+                engine.appender.release(pending.lease, used=pending.seen is not None)
+
+    def _lead(self, group: list[_Pending]) -> None:
+        try:
+            self._commit(group)
+        except BaseException as error:
+            for pending in group:
+                if pending.outcome is None:
+                    pending.outcome = error
+
+    def _commit(self, group: list[_Pending]) -> None:
+        durable = any(pending.durable for pending in group)
+        if durable:
+            for pending in group:
+                sync(pending.lease)
+        wanted: list[_Pending] = []
+
+        def change(changes: Changes) -> list[Batch]:
+            for pending in group:
+                record(changes, pending.lease, synced=durable)
+                if pending.call.decide_to_commit():
+                    wanted.append(pending)
+                else:
+                    pending.outcome = calls.Cancelled()
+            return [batch for run in _combinable(wanted) for batch in _put_as_one(changes, run)]
+
+        try:
+            outcomes = self._engine.commit(change, durable=durable)
+        except (KeyNotFoundError, InvalidInputError, AlreadyExistsError, DamagedError):
+            if len(group) == 1:
+                raise
+            for pending in group:  # One of them is at fault, and the others go through.
+                self._lead([pending])
+            return
+        except OSError:
+            for segment in chain.from_iterable(pending.lease for pending in group):
+                segment.retired = True
+            raise
+        for pending, outcome in zip(wanted, outcomes, strict=True):
+            pending.outcome = outcome
+
+    def put_stream(self, puts: Iterable[Put], *, durable: bool, each: Committed) -> int:
+        """The rows wait in an unnamed file, which only this process has, until all are written."""
+        engine, lease = self._engine, Lease()
+        durable = durable or engine.host.shared
+        sizes, all_written = [], False
+        try:
+            with tempfile.SpooledTemporaryFile(8 << 20, dir=engine.path) as spool:
+                for put in calls.made_by_caller(map(Put.begun, puts)):
+                    batch, seen = stage(engine, put, lease, durable)
+                    pickle.dump((batch.undecoded(), seen, put.terms), spool)
+                    sizes.append(len(batch))
+                all_written = True
+                if durable:
+                    sync(lease)
+
+                def change(changes: Changes) -> None:
+                    record(changes, lease, synced=durable)
+                    spool.seek(0)
+                    for _ in sizes:
+                        calls.check()
+                        each(changes.put(*pickle.load(spool)))
+                    calls.commit_point()
+
+                engine.commit(change, durable=durable)
+            return sum(sizes)
+        finally:
+            engine.appender.release(lease, used=all_written)
+
+
+def _combinable(group: list[_Pending]) -> Iterator[list[_Pending]]:
+    """Runs of usual puts on different keys of one partition, which can share their statements."""
+    run: list[_Pending] = []
+    keys: set[str] = set()
+    for pending in group:
+        if run:
+            last = run[-1]
+            keys.update(last.batch.keys)
+            usual = last.terms == pending.terms == USUAL
+            neighbours = last.batch.partition.name == pending.batch.partition.name
+            if not (usual and neighbours and keys.isdisjoint(pending.batch.keys)):
+                yield run
+                run, keys = [], set()
+        run.append(pending)
+    if run:
+        yield run
+
+
+def _put_as_one(changes: Changes, run: list[_Pending]) -> list[Batch]:
+    if len(run) == 1:
+        return [changes.put(run[0].batch, run[0].seen or {}, run[0].terms)]
+    seen: Seen = {}
+    for pending in run:
+        add_seen(seen, pending.seen or {})
+    batches = [pending.batch for pending in run]
+    return changes.put(Batch.concatenated(batches), seen).split(list(map(len, batches)))
