@@ -5,6 +5,7 @@ import json
 import math
 import os
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -61,6 +62,8 @@ def test_ls_lists_partitions_and_samples(run):
         "key": "r1",
         "tag": {"step": 2, "n": 1},
         "fields": fields,
+        "put_at": pytest.approx(time.time(), abs=300),
+        "attempt": 0,
     }
     assert cli("ls", run, "train", "--limit", 1).stdout.split()[3:] == [
         "r0",
@@ -108,6 +111,8 @@ def test_get_shows_values_exactly_or_summarised(run, path):
             "key": "r1",
             "tag": {"step": 2, "n": 1},
             "fields": {"ids": [0, 1], "reward": 2.0, "text": "answer 2.1\nsecond line"},
+            "put_at": pytest.approx(time.time(), abs=300),
+            "attempt": 0,
         }
     ]
     assert keys("get", run, "train", "r1", "r0", "--cleared")[2:4] == [(2, "r1"), (0, "r0")]

@@ -167,6 +167,23 @@ def fetching(store, step):
     client.clear_samples(got[0] if got else client.get_meta(*asked, timeout=0))
 
 
+def claiming(store, step):
+    """An interrupt that neither end of the block sees leaves it until the claim is collected."""
+    store.kv_put(str(step), "claimed", tag={})
+
+    def finish(timeout):
+        with store.claim("claimed", "task", 1, timeout=timeout) as meta:
+            return meta.keys == [str(step)]
+
+    yield lambda: finish(0), all_at(0)
+    if any(task["held"] for task in store.tasks("claimed")):
+        KEPT.clear()
+    eventually(lambda: not any(task["held"] for task in store.tasks("claimed")))
+    if not store.tasks("claimed") or store.tasks("claimed")[0]["waiting"]:
+        assert finish(30)
+    assert store.tasks("claimed")[0]["finished"] == step
+
+
 def forking(store, step):
     def fork():
         with contextlib.suppress(KeyboardInterrupt):  # As Python does with a fork hook's.
@@ -185,7 +202,7 @@ def forking(store, step):
 OPERATIONS = [
     *(putting, putting_in_blocks, clearing, clearing_by_filter, getting, getting_in_threads),
     *(listing, scanning, loading, compacting, saving, restoring, importing, opening),
-    *(filling_a_buffer, committing_a_buffer, loading_cold, fetching, forking),
+    *(filling_a_buffer, committing_a_buffer, loading_cold, fetching, claiming, forking),
 ]
 
 

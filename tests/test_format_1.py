@@ -92,6 +92,16 @@ def test_its_first_writer_migrates_it_and_leaves_the_values_alone(old, name):
             assert_resumes(store, old)
 
 
+def test_its_tasks_show_and_go_on_and_its_samples_have_no_times(old):
+    for readonly in (True, False):
+        with tqlite.open(old / "closed", readonly=readonly) as store:
+            [task] = store.tasks()
+            assert (task["finished"], task["waiting"], task["oldest_wait"]) == (3, 9, None)
+            assert {(each.put_at, each.attempt) for each in store.scan(cleared=True)} == {(None, 0)}
+    with tqlite.open(old / "closed") as store, store.claim("train", "task", 2) as meta:
+        assert meta.keys == ["k3", "k4"]
+
+
 def test_its_checkpoint_is_loaded_and_replaced(old, store):
     before = fingerprint(old / "checkpoint")
     assert store.load_checkpoint(old / "checkpoint") == {"step": 11}
