@@ -1,25 +1,31 @@
-"""A few GRPO steps teach DistilGPT2 to say "the". It is written for TransferQueue:
+"""A few GRPO steps teach DistilGPT2 to say "the", whatever is killed meanwhile.
 
     tqlite run runs/grpo --keep-cleared -- python examples/grpo.py
+    tqlite status runs/grpo
     tqlite stats runs/grpo train --cleared --by step --field reward
     tqlite get runs/grpo train --cleared --where "step == 5" --sort -reward --limit 1 \\
         --field tokens --field reward --tokenizer distilbert/distilgpt2
 
 The rollout, reward and trainer processes meet only in the store, which also carries the weights.
+One that dies is started again, and is offered the batch that it had. After the whole job has died,
+the same command goes on from the trainer's own checkpoint, runs/grpo.trainer.pt.
 """
 
 import multiprocessing
 import multiprocessing.connection
+import os
 import sys
+import time
 
 import torch
-import transfer_queue as tq
-from tensordict import TensorDict
+
+import tqlite
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The weather today is", "My favourite food is", "Last night we saw", "In the morning I"]
 STEPS, GROUP, NEW_TOKENS = 6, 8, 10
 BATCH = len(PROMPTS) * GROUP
+RESTARTS = 5
 
 
 def load():
@@ -31,81 +37,88 @@ def load():
     return AutoTokenizer.from_pretrained(MODEL), model, weights
 
 
-def take(task: str, partition: str, fields: list[str], count: int):
-    client = tq.get_client()
-    meta = client.get_meta(fields, count, partition, task_name=task, timeout=600)
-    return meta, client.get_data(meta)
-
-
-def rollout() -> None:
-    torch.manual_seed(0)
+def rollout(store: tqlite.Store) -> None:
     tokenizer, model, weights = load()
     prompts = tokenizer(PROMPTS, return_tensors="pt").input_ids.repeat_interleave(GROUP, 0)
-    for step in range(STEPS):
-        meta, latest = take("rollout", "weights", list(weights), 1)
-        for name, weight in weights.items():
-            weight.data.copy_(latest[name][0])
-        tq.get_client().clear_samples(meta)
-        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        tokens = model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            do_sample=True,
-            top_k=0,
-            pad_token_id=tokenizer.eos_token_id,
-            **length,
-        )
-        fields = TensorDict({"tokens": tokens}, [BATCH])
-        fields["text"] = tokenizer.batch_decode(tokens[:, -NEW_TOKENS:])
-        tq.kv_batch_put(
-            [f"{step}-{n}" for n in range(BATCH)], "train", fields, [{"step": step}] * BATCH
-        )
+    while True:
+        with store.claim("weights", "rollout", 1) as meta:
+            step = meta.tags[0]["step"]
+            latest = store.kv_batch_get_by_meta(meta, layout="dense")
+            for name, weight in weights.items():
+                weight.data.copy_(latest[name][0])
+            torch.manual_seed(step)  # Work that is done twice then puts the same samples.
+            tokens = model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                do_sample=True,
+                top_k=0,
+                pad_token_id=tokenizer.eos_token_id,
+                min_new_tokens=NEW_TOKENS,
+                max_new_tokens=NEW_TOKENS,
+            )
+            fields = {"tokens": tokens, "text": tokenizer.batch_decode(tokens[:, -NEW_TOKENS:])}
+            tags = [{"step": step, "group": f"{step}-{n // GROUP}"} for n in range(BATCH)]
+            store.kv_batch_put([f"{step}-{n}" for n in range(BATCH)], "train", fields, tags)
 
 
-def reward() -> None:
-    for _ in range(STEPS * len(PROMPTS)):
-        meta, group = take("reward", "train", ["text"], GROUP)
-        rewards = torch.tensor([float(text.lower().split().count("the")) for text in group["text"]])
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-        tq.get_client().put(TensorDict({"reward": rewards, "advantage": advantages}, [GROUP]), meta)
+def reward(store: tqlite.Store) -> None:
+    while True:
+        with store.claim(
+            "train", "reward", GROUP, fields="text", group_by="group", group_size=GROUP
+        ) as meta:
+            texts = store.kv_batch_get_by_meta(meta)["text"]
+            time.sleep(0.1)  # A judge or a test suite would run here.
+            rewards = torch.tensor([float(text.lower().split().count("the")) for text in texts])
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+            store.kv_batch_put(meta.keys, "train", {"reward": rewards, "advantage": advantages})
 
 
-def train() -> None:
+def train(store: tqlite.Store) -> None:
     _, model, weights = load()
     optimizer = torch.optim.Adam(weights.values(), lr=1e-3)
-    for step in range(STEPS):
-        tq.kv_put(str(step), "weights", weights)
-        meta, batch = take("train", "train", ["tokens", "reward", "advantage"], BATCH)
-        tokens = batch["tokens"].to_padded_tensor(0)
-        logits = model(tokens[:, :-1], logits_to_keep=NEW_TOKENS).logits
-        log_probs = logits.log_softmax(-1).gather(2, tokens[:, -NEW_TOKENS:, None])
-        optimizer.zero_grad()
-        # One update a batch, so the policy is the one that sampled, and no ratio needs clipping.
-        (-batch["advantage"] * log_probs.mean((1, 2))).mean().backward()
-        optimizer.step()
-        tq.get_client().clear_samples(meta)
+    checkpoint, first_step = f"{store.path}.trainer.pt", 0
+    if os.path.exists(checkpoint):
+        first_step, saved_weights, saved_optimizer = torch.load(checkpoint)
+        model.transformer.h[-1].load_state_dict(saved_weights)
+        optimizer.load_state_dict(saved_optimizer)
+    for step in range(first_step, STEPS):
+        store.kv_put(str(step), "weights", weights, {"step": step})
+        fields = ["tokens", "reward", "advantage"]
+        with store.claim("train", "train", BATCH, fields=fields, where={"step": step}) as meta:
+            batch = store.kv_batch_get_by_meta(meta, layout="dense")
+            tokens = batch["tokens"]
+            logits = model(tokens[:, :-1], logits_to_keep=NEW_TOKENS).logits
+            log_probs = logits.log_softmax(-1).gather(2, tokens[:, -NEW_TOKENS:, None])
+            optimizer.zero_grad()
+            # One update a batch, so the policy is the one that sampled, and needs no clipping.
+            (-batch["advantage"] * log_probs.mean((1, 2))).mean().backward()
+            optimizer.step()
+            torch.save((step + 1, weights, optimizer.state_dict()), f"{checkpoint}.new")
+            os.replace(f"{checkpoint}.new", checkpoint)
+        store.kv_clear(meta.keys, "train")
+        store.kv_clear(str(step), "weights")
         print(f"step {step}: mean reward {batch['reward'].mean():.2f}", flush=True)
 
 
-def attached(role) -> None:
-    tq.init()
-    role()
-
-
 def main() -> None:
-    tq.init()
+    tqlite.init()
     spawn = multiprocessing.get_context("spawn")
-    workers = [
-        spawn.Process(target=attached, args=(role,), daemon=True)
-        for role in (rollout, reward, train)
-    ]
-    for worker in workers:
+
+    def start(role):
+        worker = spawn.Process(target=role, args=[tqlite.current_store()], daemon=True)
         worker.start()
-    while running := [worker for worker in workers if worker.exitcode != 0]:
-        if any(worker.exitcode for worker in running):
-            sys.exit("a worker failed")
-        multiprocessing.connection.wait([worker.sentinel for worker in running])
-    tq.close()
+        return worker
+
+    workers = {role: start(role) for role in (rollout, reward, train)}
+    for _ in range(RESTARTS + 1):
+        ended = multiprocessing.connection.wait([each.sentinel for each in workers.values()])
+        role = next(role for role, worker in workers.items() if worker.sentinel in ended)
+        workers[role].join()
+        if role is train and workers[role].exitcode == 0:
+            return
+        print(f"{role.__name__} has died, and is started again", flush=True)
+        workers[role] = start(role)
+    sys.exit("the workers keep dying")
 
 
 if __name__ == "__main__":
