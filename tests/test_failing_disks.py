@@ -69,7 +69,7 @@ def test_a_put_too_large_for_the_disk_gives_its_space_back(small_disk):
     with tqlite.open(f"{small_disk}/store") as store:
         store.kv_put("0", "p", {"x": torch.ones(3)})
         with pytest.raises(OSError, match="No space"):
-            store.kv_batch_put(list(map(str, range(40))), "p", {"x": torch.ones(40, 1 << 18)})
+            store.kv_batch_put(list(map(str, range(40))), "p", {"x": torch.rand(40, 1 << 18)})
         store.kv_put("1", "p", {"x": torch.ones(3 << 20)})
         assert [len(row) for row in column(store, ["0", "1"], "p", "x")] == [3, 3 << 20]
 

@@ -33,6 +33,7 @@ def command(store: str, as_json: bool) -> None:
         "samples": f"{facts['samples']:,} in {counted(len(facts['partitions']), 'partition')}",
         "live": size(facts["live_bytes"]),
         "cleared": f"{kept} (keep_cleared is {'on' if facts['keep_cleared'] else 'off'})",
+        "shared": _sharing(facts),
         "dead": size(facts["dead_bytes"]),
         "files": f"{counted(facts['segments'], 'segment')}, and a catalog of {catalog}",
         "compression": _compression(facts),
@@ -48,6 +49,13 @@ def command(store: str, as_json: bool) -> None:
     if facts["checkpoint"] is not None:
         lines["checkpoint"] = terminal.to_json(facts["checkpoint"])
     terminal.say(*(f"{name + ':':13}{text}" for name, text in lines.items()))
+
+
+def _sharing(facts: tqlite.StoreInfo) -> str:
+    total, saved = facts["live_bytes"] + facts["cleared_bytes"], facts["shared_bytes"]
+    if not saved:
+        return "nothing"
+    return f"{size(saved)} saved by storing equal values once; all take {size(total - saved)}"
 
 
 def _compression(facts: tqlite.StoreInfo) -> str:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tqlite.catalog import reads, shapes
+from tqlite.catalog import reads, shapes, sharing
 from tqlite.catalog.connection import Database, for_many
 from tqlite.catalog.ledger import Ledger
 from tqlite.catalog.tables import KEPT, LIVE, MAX_PARTITION, OF_TASKS
@@ -34,8 +34,9 @@ _UPSERT = _INSERT + (
 )
 _CLEARED_COPY = (
     "INSERT INTO {} SELECT row, part, key, version, layout, tag, extents, seal, tag_seal,"
-    " attempt, put_at, written_at, ? FROM {} WHERE row IN (...)"
+    " attempt, put_at, written_at, ? FROM {}"
 )
+_OF_ROWS = " WHERE row IN (...)"
 
 
 class Terms(NamedTuple):
@@ -47,6 +48,7 @@ class Terms(NamedTuple):
     replacing_refused: str | None = None  # No stored field is replaced, and this is the advice.
     kept: bool = False  # They are added as kept samples, beside any live ones with their keys.
     stamps: Sequence[Stamps] = ()  # Those that they had in another store.
+    repeats: Sequence[sharing.Repeat] = ()  # The values that were not written again.
 
 
 USUAL = Terms()
@@ -67,7 +69,10 @@ class Changes:
         self.next_sample = self.state.next_sample
         self.next_segment = self.state.next_segment
         self.unsynced_since = self.state.unsynced_since
-        self.ledger = Ledger(self.version)
+        self.ledger = self._new_ledger()
+
+    def _new_ledger(self) -> Ledger:
+        return Ledger(self.version, counts_sharing=sharing.is_used(self.db))
 
     def finish(self) -> None:
         self.ledger.write(self.db, self.unsynced_since)
@@ -80,7 +85,7 @@ class Changes:
         if not self.durable and self.unsynced_since is None:
             self.unsynced_since = self.version
 
-    def _partition_for(self, name: str, *, is_listed: bool) -> Partition:
+    def partition_for(self, name: str, *, is_listed: bool) -> Partition:
         """The partition as it must be to take a put."""
         partition = reads.partition(self.db, name)
         if not partition.id:
@@ -97,11 +102,13 @@ class Changes:
         """Lay a batch whose values are in segments over the samples that exist, and return those
         samples as they now are. `seen` is what the put has seen of their shapes."""
         self.note_unsynced()
-        partition = self._partition_for(batch.partition.name, is_listed=not terms.kept)
+        partition = self.partition_for(batch.partition.name, is_listed=not terms.kept)
         self.ledger.declare_schemas(self.db)
         partition = shapes.add(self.db, partition, seen)
         old = Batch(partition) if terms.kept else reads.by_keys(self.db, partition, batch.keys)
         _check_terms(old, batch, terms)
+        if terms.repeats:
+            self.ledger.repeat(self.db, terms.repeats)
         first = partition.first_row + self.next_sample
         batch.partition, batch.numbers = partition, range(first, first + len(batch) - len(old))
         self.next_sample += len(batch.numbers)
@@ -154,7 +161,9 @@ class Changes:
     def clear(self, batch: Batch, *, keep: bool = False) -> None:
         part = batch.partition.id
         if keep or self.state.keep_cleared:
-            for_many(self.db, _CLEARED_COPY.format(KEPT, LIVE), (self.now,), batch.numbers)
+            for_many(
+                self.db, _CLEARED_COPY.format(KEPT, LIVE) + _OF_ROWS, (self.now,), batch.numbers
+            )
             self.ledger.count(KEPT, batch, +1)
         self.delete(LIVE, batch)
         sql = "UPDATE partitions SET removed = removed + ? WHERE id = ?"
@@ -163,6 +172,10 @@ class Changes:
             for table in ("pending", "grants", "failures"):
                 sql = f"DELETE FROM {table} WHERE {_OF_PARTITION} AND row IN (...)"
                 for_many(self.db, sql, (part,), batch.numbers)
+
+    def keep_all(self) -> None:
+        """Copy the live rows to the kept ones. The totals must then be counted anew."""
+        self.db.execute(_CLEARED_COPY.format(KEPT, LIVE), (self.now,))
 
     def written_after(self, version: int, numbers: Sequence[int]) -> set[int]:
         sql = "SELECT row FROM samples WHERE version > ? AND row IN (...)"
@@ -176,12 +189,16 @@ class Changes:
     def recount(self) -> None:
         """Make the totals anew from the rows."""
         self.ledger.declare_schemas(self.db)
-        self.ledger = Ledger(self.version)
+        self.ledger = self._new_ledger()
         self.ledger.emptied = True
         self.db.execute("UPDATE layouts SET samples = 0, stored = 0, raw = 0")
         self.db.execute("UPDATE segments SET live = 0")
+        sharing.reset(self.db)
         for table, batch in reads.all_pages(reads.within(self.db), parts=reads.UNCHECKED):
             self.ledger.count(table, batch, +1)
+        if self.unsynced_since is None:  # Or an undo row may need one that is counted nowhere.
+            self.db.execute("DELETE FROM layouts")
+            self.ledger.declare_schemas(self.db)
 
     def clear_partition(
         self, partition: Partition, parts: reads.Parts, *, keep: bool = False
@@ -220,11 +237,13 @@ class Changes:
     def new_segment(self) -> int:
         number = self.next_segment
         self.next_segment += 1
-        self.db.execute("INSERT INTO segments VALUES (?, 0, 0, 0, ?, 0, NULL)", (number, ID_MASK))
+        sql = "INSERT INTO segments VALUES (?, 0, 0, 0, ?, 0, NULL, 0)"
+        self.db.execute(sql, (number, ID_MASK))
         return number
 
     def forget_segments(self, numbers: Sequence[int]) -> None:
         for_many(self.db, "DELETE FROM segments WHERE id IN (...)", (), numbers)
+        for_many(self.db, "DELETE FROM shared WHERE segment IN (...)", (), numbers)
 
     def mark_dead(self, numbers: Sequence[int], now: float) -> None:
         for_many(self.db, "UPDATE segments SET died = ? WHERE id IN (...)", (now,), numbers)
@@ -240,7 +259,7 @@ class Changes:
         unsynced = reads.Scope(commits=(self.unsynced_since or self.version, self.version))
         for table, batch in reads.all_pages(reads.within(self.db), unsynced, reads.UNCHECKED):
             self.delete(table, batch)
-            sql = _CLEARED_COPY.format(table, "undo")
+            sql = _CLEARED_COPY.format(table, "undo") + _OF_ROWS
             for_many(self.db, sql, (self._cleared_at(table),), batch.numbers)
             earlier = reads.by_numbers(
                 self.db, batch.partition, batch.numbers, table, reads.UNCHECKED

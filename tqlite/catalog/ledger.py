@@ -1,10 +1,10 @@
 """Counting the live bytes of segments and the samples of schemas, as rows come and go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, sharing
 from tqlite.catalog.connection import Database
 from tqlite.catalog.tables import KEPT
 from tqlite.errors import DiskError
@@ -16,8 +16,9 @@ from tqlite.values.schema import Schema
 class Ledger:
     """The sum of one transaction's changes. Every row that is written or deleted passes here."""
 
-    def __init__(self, version: int = 0) -> None:
-        self._version = version
+    def __init__(self, version: int = 0, *, counts_sharing: bool = False) -> None:
+        self._version, self._counts_sharing = version, counts_sharing
+        self._uses = sharing.Uses()
         self._declared: set[tuple[int, bool, Schema]] = set()
         self._ids = ID_MASK, 0
         # By partition, whether kept, and schema: samples, stored bytes and raw bytes.
@@ -27,6 +28,8 @@ class Ledger:
         self.emptied = False  # Whether `write` left a segment with nothing live.
 
     def count(self, table: str, batch: Batch, sign: int) -> None:
+        for place in sharing.places_in(batch) if self._counts_sharing else ():
+            self._uses[place] += sign
         for schema, _, matrix in batch.groups:
             total = self._totals.setdefault((batch.partition.id, table == KEPT, schema), [0, 0, 0])
             total[0] += sign * len(matrix)
@@ -45,10 +48,21 @@ class Ledger:
                 self._live[segment] = self._live.get(segment, 0) + sign * size
                 total[1] += sign * size
 
-    def drop_everything(self, db: Database) -> None:
-        """Start from nothing, for a transaction that deletes all rows."""
-        db.execute("DELETE FROM layouts")
-        db.execute("UPDATE segments SET live = 0")
+    def share(self, db: Database, values: Iterable[sharing.Shared]) -> None:
+        """Before any row names them."""
+        self._counts_sharing |= sharing.add(db, values)
+
+    def repeat(self, db: Database, repeats: Iterable[sharing.Repeat]) -> None:
+        """Before the rows that repeat them are written."""
+        self._write_uses(db)
+        self._counts_sharing = True
+        for repeat in repeats:
+            sharing.add_repeat(db, repeat)
+
+    def _write_uses(self, db: Database) -> None:
+        if self._uses:
+            sharing.count(db, self._uses)
+            self._uses.clear()
 
     def appended(self, segment: int, end: int, *, synced: bool) -> None:
         size, safe = self._ends.get(segment, (0, 0))
@@ -72,7 +86,7 @@ class Ledger:
         }
         live = {segment.id: segment.live for segment in reads.segments(db) if segment.live}
         counted = {segment: size for segment, size in self._live.items() if size}
-        return (totals, live) == (self._totals, counted)
+        return (totals, live) == (self._totals, counted) and sharing.matches(db, self._uses)
 
     def declare_schemas(self, db: Database) -> None:
         """Let this transaction read back the rows that it has written so far."""
@@ -82,6 +96,7 @@ class Ledger:
 
     def write(self, db: Database, unsynced_since: int | None) -> None:
         """Apply the sums. A schema from before the last sync stays, for the undo rows."""
+        self._write_uses(db)
         for (part, kept, schema), total in self._totals.items():
             row = (part, kept, schema.id)
             if any(total) and not db.execute(_UPDATE_SCHEMA, (*total, *row)).rowcount:

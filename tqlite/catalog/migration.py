@@ -6,7 +6,7 @@ from tqlite.values import seals
 from tqlite.values.batch import ID_BITS
 
 _ROW_TABLES = (tables.LIVE, tables.KEPT, "undo")
-_CHANGED = (*_ROW_TABLES, "state", "partitions", "layouts", "tasks")
+_CHANGED = (*_ROW_TABLES, "state", "partitions", "layouts", "segments", "tasks")
 _INDEXES = ("sample_keys", "cleared_keys")
 _CONSUMED = f"""(
     SELECT count(*) FROM samples
@@ -28,7 +28,7 @@ def upgrade(db: Database) -> None:
         db.execute(tables.CURRENT[table])
     sql = "INSERT INTO partitions SELECT id, name, listed, removed, 0, ? FROM old_partitions"
     db.execute(sql, (shapes.SPARE,))
-    for table in ("state", "layouts"):
+    for table in ("state", "layouts", "segments"):
         db.execute(f"INSERT INTO {table} SELECT *, 0 FROM old_{table}")
     for partition, entries in seen.items():
         shapes.write(db, partition, entries)
@@ -45,5 +45,5 @@ def upgrade(db: Database) -> None:
         db.execute(f"DROP TABLE old_{table}")
     for index in _INDEXES:
         db.execute(tables.CURRENT[index])
-    db.execute(f"PRAGMA user_version = {tables.FORMAT}")
+    tables.stamp(db, tables.FORMAT)
     db.format = tables.FORMAT

@@ -56,6 +56,18 @@ class SegmentUsage(NamedTuple):
     first: int  # No sample id outside first..last has a value here.
     last: int
     died: float | None
+    saved: int = 0  # How much of `live` counts a shared value more than once.
+
+    @property
+    def occupied(self) -> int:
+        return self.live - self.saved
+
+
+class SegmentTotals(NamedTuple):
+    segments: int
+    size: int
+    occupied: int
+    saved: int
 
 
 EVERYTHING = Parts()
@@ -282,8 +294,13 @@ def all_pages(
 def oldest_kept(db: Database, partition: Partition | None, limit: int) -> list[int]:
     """The row numbers of the kept samples that were first put earliest."""
     span = (0, (1 << 63) - 1) if partition is None else partition.rows
-    sql = f"SELECT row FROM {KEPT} WHERE row BETWEEN ? AND ? ORDER BY row & {ID_MASK} LIMIT ?"
+    order = f"row & {ID_MASK}" if partition is None else "row"
+    sql = f"SELECT row FROM {KEPT} WHERE row BETWEEN ? AND ? ORDER BY {order} LIMIT ?"
     return [row for (row,) in db.execute(sql, (*span, limit)).fetchall()]
+
+
+def has_kept(db: Database) -> bool:
+    return bool(db.execute(f"SELECT 1 FROM {KEPT} LIMIT 1").fetchall())
 
 
 def put_outside_attempts(db: Database) -> int:
@@ -351,11 +368,10 @@ def segments(db: Database, condition: str = "1") -> list[SegmentUsage]:
     return [SegmentUsage(*row) for row in rows]
 
 
-def segment_totals(db: Database) -> tuple[int, int, int]:
-    """How many segments there are, their bytes, and the live ones among those."""
-    sql = "SELECT count(*), total(size), total(live) FROM segments"
-    [(count, size, live)] = db.execute(sql).fetchall()
-    return count, int(size), int(live)
+def segment_totals(db: Database) -> SegmentTotals:
+    saved = "saved" if db.format > 1 else "0"
+    sql = f"SELECT count(*), total(size), total(live - {saved}), total({saved}) FROM segments"
+    return SegmentTotals(*map(int, db.execute(sql).fetchall()[0]))
 
 
 def notes(db: Database, kind: str) -> dict[str, Any]:

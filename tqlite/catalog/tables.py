@@ -39,7 +39,9 @@ CURRENT = {
     stored INTEGER, raw INTEGER, spec TEXT, version INTEGER,
     PRIMARY KEY (part, cleared, id)) WITHOUT ROWID""",
     "segments": """CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER, synced INTEGER,
-    live INTEGER, first INTEGER, last INTEGER, died REAL)""",
+    live INTEGER, first INTEGER, last INTEGER, died REAL, saved INTEGER)""",
+    "shared": """CREATE TABLE shared (segment INTEGER, offset INTEGER, size INTEGER, uses INTEGER,
+    PRIMARY KEY (segment, offset)) WITHOUT ROWID""",
     "notes": "CREATE TABLE notes (kind TEXT, name TEXT, body TEXT, PRIMARY KEY (kind, name))",
     "tasks": """CREATE TABLE tasks (id INTEGER PRIMARY KEY, part INTEGER, name TEXT, seen INTEGER,
     needs TEXT, progress TEXT, UNIQUE (part, name))""",
@@ -56,10 +58,12 @@ CURRENT = {
     PRIMARY KEY (task, row)) WITHOUT ROWID""",
 }
 
-NEW = ("shapes", "claims", "failures")  # Since format 1.
+NEW = ("shapes", "shared", "claims", "failures")  # Since format 1.
 OF_TASKS = ("pending", "grants", "claims", "failures")
 
 _FORMAT_1 = {name: sql for name, sql in CURRENT.items() if name not in NEW} | {
+    "segments": """CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER, synced INTEGER,
+    live INTEGER, first INTEGER, last INTEGER, died REAL)""",
     "tasks": """CREATE TABLE tasks (id INTEGER PRIMARY KEY, part INTEGER, name TEXT, seen INTEGER,
     UNIQUE (part, name))""",
     "state": """CREATE TABLE state (version INTEGER, next_sample INTEGER, next_segment INTEGER,
@@ -70,14 +74,18 @@ _FORMAT_1 = {name: sql for name, sql in CURRENT.items() if name not in NEW} | {
     "layouts": """CREATE TABLE layouts (id INTEGER, part INTEGER, cleared INTEGER, samples INTEGER,
     stored INTEGER, raw INTEGER, spec TEXT, PRIMARY KEY (part, cleared, id)) WITHOUT ROWID""",
 }
-_FORMATS = {1: _FORMAT_1, FORMAT: CURRENT}
+FORMATS = {1: _FORMAT_1, FORMAT: CURRENT}
+
+
+def stamp(db: sqlite3.Connection, format: int) -> None:
+    db.execute(f"PRAGMA application_id = {APPLICATION}")
+    db.execute(f"PRAGMA user_version = {format}")
 
 
 def create(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA auto_vacuum = INCREMENTAL")
     db.execute("BEGIN")
-    db.execute(f"PRAGMA application_id = {APPLICATION}")
-    db.execute(f"PRAGMA user_version = {FORMAT}")
+    stamp(db, FORMAT)
     for statement in CURRENT.values():
         db.execute(statement)
     db.execute("INSERT INTO state VALUES (0, 0, 1, NULL, 'false', 0, ?, 0)", (uuid.uuid4().hex,))
@@ -95,8 +103,8 @@ def check(db: sqlite3.Connection, path: str) -> int:
         )
     rows = db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL").fetchall()
     statements = {sql for (sql,) in rows if not sql.startswith("CREATE TABLE sqlite_stat")}
-    expected = _FORMATS.get(version, CURRENT).values()
-    is_ours = application == APPLICATION and version in _FORMATS
+    expected = FORMATS.get(version, CURRENT).values()
+    is_ours = application == APPLICATION and version in FORMATS
     if not is_ours or _words(statements) != _words(expected):
         raise DamagedError(f"the catalog {path} is damaged: its tables are not tqlite's")
     return version

@@ -80,7 +80,7 @@ class Appender:
 
     def append(
         self, buffers: Sequence[Bytes], size: int, lease: Lease, *, durable: bool
-    ) -> tuple[int, int]:
+    ) -> tuple[Segment, int]:
         """Write the buffers, which `lease` then guards. Returns their segment and offset."""
         with self._lock:
             if self.current and self.current.retired:
@@ -106,7 +106,22 @@ class Appender:
                 if durable:  # The disk starts on it while the rest is written.
                     threads.start(segment.sync, segment.size)
                 self.seal()
-            return segment.number, offset
+            return segment, offset
+
+    def lease_again(self, segment: Segment, end: int, lease: Lease) -> bool:
+        """Guard what was written up to `end` for one more put. False if it may be gone."""
+        with self._lock:
+            if segment.retired:
+                return False
+            if segment is not self.current and not segment.leases:
+                if end > segment.used or not self._locks.resume_appending(segment.number):
+                    return False
+                if not os.path.exists(files.segment_path(self._directory, segment.number)):
+                    self._locks.stop_appending(segment.number)
+                    return False
+            segment.leases += segment not in lease
+            lease[segment] = max(end, lease.get(segment, 0))
+            return True
 
     def _create(self) -> Segment:
         while True:

@@ -4,7 +4,7 @@ The stored size tells the forms apart. If it is less than the value's, the value
 it is more, the sums of the value's pages follow it, so that a window is checked by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from tqlite.disk.checksums import LARGE, PAGE
 from tqlite.disk.prefetch import Ranges
 from tqlite.errors import DamagedError
 from tqlite.values.extents import Bytes, Data, Extents, Ints, slices, split_bytes
+from tqlite.values.sums import Sums
 
 Stored = tuple[list[Bytes], list[int]]  # Buffers to write back to back, and each value's size.
 
@@ -29,14 +30,20 @@ class Copier(Protocol):
     ) -> Data: ...
 
 
-def paged(values: Sequence[Bytes], raw_sizes: Sequence[int] | None = None) -> Stored:
-    """With page sums after each large value, unless it is smaller than its raw size."""
+def paged(
+    values: Sequence[Bytes],
+    raw_sizes: Sequence[int] | None = None,
+    known: Mapping[int, Sums] | None = None,
+) -> Stored:
+    """With page sums after each large value, unless it is smaller than its raw size. Some may be
+    `known`, by the value's position."""
     buffers, sizes = [], []
-    for value, raw_size in zip(values, raw_sizes or map(len, values), strict=True):
+    for at, (value, raw_size) in enumerate(zip(values, raw_sizes or map(len, values), strict=True)):
         buffers.append(value)
         sizes.append(len(value))
         if len(value) == raw_size > LARGE:
-            buffers.append(checksums.page_sums_of_one(value).view(np.uint8))
+            sums = known[at] if known and at in known else checksums.page_sums_of_one(value)
+            buffers.append(sums.view(np.uint8))
             sizes[-1] += len(buffers[-1])
     return buffers, sizes
 

@@ -3,6 +3,7 @@
 A process has one `Locks` a store, with one descriptor, and remembers itself what its threads hold.
 """
 
+import collections
 import contextlib
 import errno
 import functools
@@ -93,6 +94,7 @@ class Locks:
         self.buffers = named(_BUFFERS, "buffers'")
         self._attached = self._in_job = False
         self._appending: set[int] = set()
+        self._reclaiming = collections.Counter[int]()
         self._pins: dict[weakref.ref[_Token], frozenset[int] | None] = {}
 
     def _file(self) -> Descriptor:
@@ -215,6 +217,33 @@ class Locks:
     def start_appending(self, segment: int) -> None:
         self._appending.add(segment)
         byte_locks.take(self._file().fd, EXCLUSIVE, _APPENDING + segment)
+
+    @_guarded
+    def resume_appending(self, segment: int) -> bool:
+        """For its writer, to name one of its values again. False while it is being reclaimed."""
+        byte = _APPENDING + segment
+        if self._reclaiming[segment] or not byte_locks.try_to_take(
+            self._file().fd, EXCLUSIVE, byte
+        ):
+            return False
+        self._appending.add(segment)
+        return True
+
+    @_guarded
+    def start_reclaiming(self, segment: int) -> bool:
+        """Keep it from gaining a value. False if it is not sealed."""
+        byte = _APPENDING + segment
+        if segment in self._appending or not byte_locks.try_to_take(self._file().fd, SHARED, byte):
+            return False
+        self._reclaiming[segment] += 1
+        return True
+
+    @_guarded
+    def stop_reclaiming(self, segment: int) -> None:
+        self._reclaiming[segment] -= 1
+        if self._reclaiming[segment] <= 0:
+            del self._reclaiming[segment]
+            self._release(_APPENDING + segment)
 
     @_guarded
     def stop_appending(self, segment: int) -> None:

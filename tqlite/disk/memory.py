@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tqlite.disk import arena, files, libc, threads
 from tqlite.errors import DamagedError
-from tqlite.values.extents import Data, Ints, uniform
+from tqlite.values.extents import Bytes, Data, Ints, uniform
 
 ORIGIN = mmap.PAGESIZE  # Addresses count from here, because a buffer cannot start at NULL.
 _SPACE = memoryview((ctypes.c_char * (1 << 48)).from_address(ORIGIN)).cast("B").toreadonly()
@@ -192,6 +192,19 @@ class Located:
 
 def _address(data: Data) -> int:
     return data.base._pointer if type(data.base) is MappedFile else data.ctypes.data  # type: ignore[comparison-overlap]
+
+
+def are_equal(first: Bytes, second: Bytes) -> bool:
+    ours, theirs = np.frombuffer(first, np.uint8), np.frombuffer(second, np.uint8)
+    if len(ours) != len(theirs) or _address(ours) == _address(theirs):
+        return len(ours) == len(theirs)
+
+    def match(starts: Sequence[int]) -> bool:
+        part = slice(starts[0], starts[-1] + CHUNK)
+        return not libc.memcmp(_address(ours[part]), _address(theirs[part]), len(ours[part]))
+
+    chunks = range(0, len(ours), CHUNK)
+    return match(chunks) if len(ours) < _LARGE else all(threads.share(match, chunks))
 
 
 def cut_out(data: Data, starts: Ints, sizes: Ints) -> Data:

@@ -72,7 +72,8 @@ class Committer:
         try:
             for put, pending in zip(puts, callers, strict=True):
                 try:
-                    pending.batch, pending.seen = stage(engine, put, pending.lease, durable)
+                    staged = stage(engine, put, pending.lease, durable)
+                    pending.batch, pending.seen, pending.terms = staged
                 except Exception as error:  # Handed to the caller that it belongs to.
                     pending.outcome = error
             self._queue.extend(pending for pending in callers if pending.outcome is None)
@@ -134,8 +135,8 @@ class Committer:
         try:
             with tempfile.SpooledTemporaryFile(8 << 20, dir=engine.path) as spool:
                 for put in calls.made_by_caller(map(Put.begun, puts)):
-                    batch, seen = stage(engine, put, lease, durable)
-                    pickle.dump((batch.undecoded(), seen, put.terms), spool)
+                    batch, seen, terms = stage(engine, put, lease, durable)
+                    pickle.dump((batch.undecoded(), seen, terms), spool)
                     sizes.append(len(batch))
                 all_written = True
                 if durable:

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tqlite import crashpoints
-from tqlite.catalog import reads
+from tqlite.catalog import reads, sharing
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.reads import SegmentUsage
-from tqlite.disk import calls, forms, reserve
+from tqlite.disk import reserve
 from tqlite.disk.appender import Lease
 from tqlite.engine import committer
+from tqlite.engine.moving import Mover
 from tqlite.engine.reclaim import reclaim
-from tqlite.errors import DamagedError, SegmentMissingError
-from tqlite.values.batch import Batch, Column
-from tqlite.values.extents import Extents, Ints, slices, split_bytes
-from tqlite.values.schema import Field
+from tqlite.errors import SegmentMissingError
+from tqlite.values.batch import Batch
+from tqlite.values.extents import Bytes, slices
 
 if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
@@ -37,12 +37,12 @@ def candidates(engine: "Engine") -> list[SegmentUsage]:
     """The sealed segments with live values, those that are cheapest to empty first."""
     live = [segment for segment in engine.read(reads.segments) if segment.live]
     sealed = [segment for segment in live if not engine.locks.appending(segment.id)]
-    return sorted(sealed, key=lambda segment: (segment.live / max(1, segment.size), segment.id))
+    return sorted(sealed, key=lambda segment: (segment.occupied / max(1, segment.size), segment.id))
 
 
 def steps(segments: Sequence[SegmentUsage], limit: int) -> Iterator[list[SegmentUsage]]:
     """Group segments so that each group moves at most `limit` bytes, or is one segment."""
-    for part in slices(np.array([segment.live for segment in segments], np.int64), limit):
+    for part in slices(np.array([segment.occupied for segment in segments], np.int64), limit):
         for at in range(part.start, part.stop, _SEGMENTS_A_STEP):
             yield list(segments[at : min(part.stop, at + _SEGMENTS_A_STEP)])
 
@@ -50,7 +50,7 @@ def steps(segments: Sequence[SegmentUsage], limit: int) -> Iterator[list[Segment
 def compact_all(engine: "Engine", compress: bool, progress: Progress | None) -> None:
     """Rewrite each segment that has dead bytes, and the small ones. Needs the compaction lock."""
     sealed = [_measured(engine, segment) for segment in candidates(engine)]
-    wasteful = {segment for segment in sealed if segment.live < segment.size}
+    wasteful = {segment for segment in sealed if segment.occupied < segment.size}
     small = {segment for segment in sealed if 2 * segment.size < engine.segment_limit}
     worth_it = wasteful | small if len(wasteful | small) > 1 else wasteful
     chosen = [segment for segment in sealed if compress or segment in worth_it]
@@ -75,13 +75,13 @@ class Compactor:
         self._moved: list[tuple[str, Batch, Batch]] = []  # A table, and rows before and after.
 
     def run(self, segments: Sequence[SegmentUsage], progress: Progress | None = None) -> None:
-        done, total = 0, sum(segment.live for segment in segments)
+        done, total = 0, sum(segment.occupied for segment in segments)
         try:
             for group in steps(segments, self._engine.segment_limit):
                 attempt = functools.partial(self._empty, group)
                 reserve.spending_if_need_be(self._engine.path, attempt, OSError, self._abandon)
                 reclaim(self._engine)
-                done += sum(segment.live for segment in group)
+                done += sum(segment.occupied for segment in group)
                 if progress:
                     progress(done, total)
         finally:
@@ -96,43 +96,30 @@ class Compactor:
             reclaim(self._engine)
 
     def _empty(self, group: list[SegmentUsage]) -> None:
-        victims = np.array([segment.id for segment in group])
+        engine, victims = self._engine, [segment.id for segment in group]
+        mover = Mover(
+            engine.reader,
+            self._append,
+            victims,
+            engine.read(sharing.in_segments, victims),
+            piece=engine.segment_limit // 4,
+            compress=self._compress,
+        )
         ids = min(segment.first for segment in group), max(segment.last for segment in group)
-        for table, page in reads.all_pages(
-            self._engine.read, reads.Scope(ids=ids), reads.UNCHECKED
-        ):
-            old = page.where(page.sum_by_sample(lambda column: column.extents.stored_in(victims)))
+        for table, page in reads.all_pages(engine.read, reads.Scope(ids=ids), reads.UNCHECKED):
+            old, new = mover.moved(page)
             if old:
-                self._moved.append((table, old, old.edited(functools.partial(self._copy, victims))))
+                self._moved.append((table, old, new))
             if sum(len(old) for _, old, _ in self._moved) >= _ROWS_A_COMMIT:
-                self._commit()
-        self._commit()
+                self._commit(mover)
+        self._commit(mover)
+        self._appender.release(self._lease)  # Until now, a later row could name an earlier copy.
 
-    def _copy(self, victims: Ints, column: Column) -> None:
-        moving = np.flatnonzero(column.extents.stored_in(victims))
-        for piece in slices(column.extents.sizes[moving], self._engine.segment_limit // 4):
-            self._copy_values(column.extents, moving[piece], column.field)
+    def _append(self, buffers: Sequence[Bytes], size: int) -> sharing.Place:
+        segment, offset = self._appender.append(buffers, size, self._lease, durable=True)
+        return segment.number, offset
 
-    def _copy_values(self, extents: Extents, moving: Ints, field: Field) -> None:
-        """Append those values, and point their extents at the copies. Damage stays where it is."""
-        calls.check()
-        reader, source = self._engine.reader, extents[moving]
-        try:
-            if self._compress:
-                raw = reader.read(source, field.itemsize, patient=False)
-                values = split_bytes(raw.data, source.raw_sizes(field.itemsize).tolist())
-                buffers, sizes = forms.compressed(values, with_page_sums=not field.is_object)
-            else:  # A checksum moves with its value, so a flipped bit is still found afterwards.
-                buffers, sizes = [reader.read_stored(source)], source.sizes.tolist()
-        except DamagedError:
-            if len(moving) > 1:
-                for half in np.array_split(moving, 2):
-                    self._copy_values(extents, half, field)
-            return
-        segment, offset = self._appender.append(buffers, sum(sizes), self._lease, durable=True)
-        extents.relocate(moving, segment, offset, np.array(sizes))
-
-    def _commit(self) -> None:
+    def _commit(self, mover: Mover) -> None:
         if not self._moved:
             return
         committer.sync(self._lease)
@@ -140,6 +127,7 @@ class Compactor:
 
         def change(changes: Changes) -> None:
             committer.record(changes, self._lease, synced=True)
+            changes.ledger.share(changes.db, mover.copies.values())
             for table, old, new in self._moved:
                 copied = dict(zip(old.numbers, old.packed_rows, strict=True))
                 copies = dict(zip(new.numbers, new.packed_rows, strict=True))
@@ -152,4 +140,3 @@ class Compactor:
 
         self._engine.commit(change, freeing=True)
         self._moved = []
-        self._appender.release(self._lease)

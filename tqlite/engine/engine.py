@@ -27,6 +27,7 @@ from tqlite.engine import buffer_files, directory, process, recovery, upgrade
 from tqlite.engine.committer import Committed, Committer
 from tqlite.engine.hosts import Host
 from tqlite.engine.put import Put
+from tqlite.engine.repeats import Recent
 from tqlite.engine.upkeep import Upkeep
 from tqlite.errors import (
     ClosedError,
@@ -236,6 +237,7 @@ class Engine:
         rights. That must not fail, so this touches no file."""
         self.host.writing = None
         self.appender = self.new_appender()
+        self.recent = Recent()
         self.committer = Committer(self)
         self.upkeep = Upkeep(self)
         self.saving = threading.Lock()  # A handler may save to where the program is saving.
@@ -441,6 +443,7 @@ class Engine:
     def stop_writing(self) -> None:
         """Leave all that was put durable, and the store to others. A later write attaches again."""
         flushed = False
+        self.recent.clear()  # Another host may reclaim them.
         try:
             _unless_held_up(self.upkeep.finish)
             self.host.notice_other_hosts()

@@ -26,7 +26,8 @@ class BufferInfo(TypedDict):
 
 
 class StoreInfo(TypedDict):
-    """What `Store.info` returns. Sizes are as stored, but for `raw_bytes`."""
+    """What `Store.info` returns. Sizes are as stored, but for `raw_bytes`. They count a value for
+    each sample that has it, and `shared_bytes` is how much of that takes no space."""
 
     path: str
     format: int
@@ -35,6 +36,7 @@ class StoreInfo(TypedDict):
     live_bytes: int
     cleared_bytes: int
     dead_bytes: int
+    shared_bytes: int
     raw_bytes: int
     catalog_bytes: int
     segments: int
@@ -101,7 +103,7 @@ def info(handle: Handle) -> StoreInfo:
 
     def read(db: Database) -> StoreInfo:
         state, usage = reads.state(db), reads.usage(db)
-        count, size, live = reads.segment_totals(db)
+        segments = reads.segment_totals(db)
         totals = _summed(usage, kept=False)
         return {
             "path": handle.path,
@@ -110,10 +112,11 @@ def info(handle: Handle) -> StoreInfo:
             "cleared_samples": totals["cleared_samples"],
             "live_bytes": totals["bytes"],
             "cleared_bytes": totals["cleared_bytes"],
-            "dead_bytes": size - live,
+            "dead_bytes": segments.size - segments.occupied,
+            "shared_bytes": segments.saved,
             "raw_bytes": sum(used.raw for used in usage),
             "catalog_bytes": reads.size(db),
-            "segments": count,
+            "segments": segments.segments,
             "compression": _compression(state),
             "keep_cleared": bool(state.keep_cleared),
             "partitions": partitions(db),

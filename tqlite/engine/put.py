@@ -1,14 +1,11 @@
 """A put, and the blocks of bytes that its values become."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tqlite.catalog.changes import USUAL, Terms
 from tqlite.disk import calls
-from tqlite.errors import (
-    InvalidInputError,
-    brief,
-)
+from tqlite.errors import InvalidInputError, brief
 from tqlite.values import dtypes, extents, names, tags as tag_codec
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.extents import Bytes
@@ -16,9 +13,6 @@ from tqlite.values.names import FieldPath, shown
 from tqlite.values.objects import Encoder
 from tqlite.values.schema import Field
 from tqlite.values.tags import Tag
-
-if TYPE_CHECKING:
-    pass
 
 MAX_FIELDS = 4096
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
@@ -45,6 +39,11 @@ class Block(NamedTuple):
         if len(self.data) == len(self.sizes):
             return self.data
         return extents.split_bytes(memoryview(self.data[0]), self.sizes)
+
+    def some(self, positions: Sequence[int]) -> "Block":
+        columns = self.rows, self.sizes, self.values(), *self.dims
+        rows, sizes, data, *dims = ([column[at] for at in positions] for column in columns)
+        return Block(self.field, rows, dims, sizes, data, self.ragged)
 
 
 class Put(NamedTuple):

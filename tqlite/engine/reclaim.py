@@ -28,10 +28,17 @@ def reclaim(engine: "Engine") -> bool:
         if not current.leases and any(segment.id == current.number for segment in dead):
             engine.appender.seal()
     sealed = [segment for segment in dead if not engine.locks.appending(segment.id)]
-    due = {s.id for s in _past_grace(engine, sealed) if not engine.locks.pinned(s.id)}
-    if not due:
-        return bool(sealed)
-    # Read again, now that they can no longer gain a value.
+    unpinned = [s.id for s in _past_grace(engine, sealed) if not engine.locks.pinned(s.id)]
+    with contextlib.ExitStack() as stack:
+        due = set()
+        for number in filter(engine.locks.start_reclaiming, unpinned):
+            stack.callback(engine.locks.stop_reclaiming, number)
+            due.add(number)
+        return (_unlink(engine, due) if due else 0) < len(sealed)
+
+
+def _unlink(engine: "Engine", due: set[int]) -> int:
+    """Read again which are dead, now that none can gain a value, and count those freed."""
     dead = [segment for segment in engine.read(reads.segments, _DEAD) if segment.id in due]
     if engine.host.shared or any(segment.synced for segment in dead):
         # What a power cut returns to, and what other hosts read, must not name them. One that was
@@ -45,7 +52,7 @@ def reclaim(engine: "Engine") -> bool:
     if free:
         engine.commit(lambda changes: changes.forget_segments(free), durable=False, freeing=True)
         reserve.keep(engine.path)
-    return len(free) < len(sealed)
+    return len(free)
 
 
 def _past_grace(engine: "Engine", dead: list[SegmentUsage]) -> list[SegmentUsage]:

@@ -1,15 +1,18 @@
 """Appending a put's values to a segment, outside every lock that processes share."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tqlite import crashpoints
 from tqlite.catalog import reads
+from tqlite.catalog.changes import Terms
 from tqlite.disk import calls, checksums, forms, threads
 from tqlite.disk.appender import Lease
 from tqlite.engine.put import BLOCK_BYTES, MAX_FIELDS, Block, Put
+from tqlite.engine.repeats import LARGE, Finder, Value
 from tqlite.errors import (
     InvalidInputError,
 )
@@ -17,6 +20,7 @@ from tqlite.values import extents, tags as tag_codec
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.extents import Words
 from tqlite.values.schema import NO_FIELDS, Field, Schema, Seen, observe, schema_of
+from tqlite.values.sums import Sums
 
 if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
@@ -28,52 +32,145 @@ _Written = tuple[Field, Sequence[int], Words]  # A block's field, its rows, and 
 _setting = functools.lru_cache(maxsize=16)(reads.parse_json)
 
 
-def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> tuple[Batch, Seen]:
-    """Append a put's values. Returns its rows, and what it has seen of their shapes."""
+class Staged(NamedTuple):
+    """A put's rows, what it has seen of their shapes, and how to commit them."""
+
+    batch: Batch
+    seen: Seen
+    terms: Terms
+
+
+def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
     count = len(put.keys)
     texts = [tag_codec.EMPTY] * count if put.tags is None else tag_codec.encode(put.tags)
-    written: list[_Written] = []
-    seen: Seen = {}
-    waiting: list[Block] = []
-    held, limit = 0, min(BLOCK_BYTES, engine.segment_limit)
+    writer, seen = _Writer(engine, put, lease, durable), Seen()
     for block in put.blocks:
         observe(seen, block.field, block.dims, block.ragged)
-        waiting.append(block)
-        held += sum(map(len, block.data))
-        if held >= limit:
-            written += _append(engine, waiting, held, lease, durable)
-            waiting, held = [], 0
-    if waiting:
-        written += _append(engine, waiting, held, lease, durable)
+        writer.add(block)
+    writer.append()
     crashpoints.reached("put:written")
-    schemas, rows = _packed(written, count)
+    terms, written = put.terms, writer.written
+    if writer.repeats:
+        terms = terms._replace(repeats=list({each.value.repeat for each in writer.repeats}))
+        written += map(_Repeat.written, writer.repeats)
+    schemas, rows = _packed(written, count, in_order=not writer.repeats)
     tags = put.tags or [{} for _ in range(count)]
-    return Batch(
-        Partition(0, put.partition), count, (), put.keys, texts, schemas, rows, tags=tags
-    ), seen
+    batch = Batch(Partition(0, put.partition), count, (), put.keys, texts, schemas, rows, tags=tags)
+    return Staged(batch, seen, terms)
 
 
-def _append(
-    engine: "Engine", blocks: list[Block], size: int, lease: Lease, durable: bool
-) -> list[_Written]:
-    calls.check()
-    overlapped = threads.start(_checksums, blocks, size) if size >= _THREADED else None
-    try:
-        setting = _setting(engine.state.compression)
-        stored = [_as_stored(block, setting) for block in blocks]
-        sizes = [sum(block.sizes) for block in stored]
-        buffers = [buffer for block in stored for buffer in block.data]
-        segment, offset = engine.appender.append(buffers, sum(sizes), lease, durable=durable)
-    finally:
-        by_block = overlapped.result() if overlapped else None
-    written = []
-    for block, block_size, sums in zip(
-        stored, sizes, by_block or _checksums(blocks, size), strict=True
-    ):
-        words = extents.words_of(sums, segment, offset, block.sizes, block.dims)
-        written.append((block.field, block.rows, words))
-        offset += block_size
-    return written
+class _Repeat(NamedTuple):
+    """A row of a block whose value is written already, or will be for another row."""
+
+    field: Field
+    row: int
+    shape: list[int]
+    value: Value
+
+    def written(self) -> _Written:
+        assert self.value.written
+        segment, offset, size, checksum = self.value.written
+        dims = [[length] for length in self.shape]
+        words = extents.words_of([checksum], segment.number, [offset], [size], dims)
+        return self.field, [self.row], words
+
+
+class _Waiting(NamedTuple):
+    """A block to append, with what is known of its large values, by position."""
+
+    block: Block
+    large: dict[int, Value]
+    page_sums: dict[int, Sums]
+
+
+class _Writer:
+    def __init__(self, engine: "Engine", put: Put, lease: Lease, durable: bool) -> None:
+        self._engine, self._put, self._lease, self._durable = engine, put, lease, durable
+        self._setting = _setting(engine.state.compression)
+        self._finder: Finder | None = None
+        self._waiting: list[_Waiting] = []
+        self._held = 0
+        self.written: list[_Written] = []
+        self.repeats: list[_Repeat] = []
+
+    def add(self, block: Block) -> None:
+        size, waiting, repeats = (
+            sum(map(len, block.data)),
+            _Waiting(block, {}, {}),
+            len(self.repeats),
+        )
+        if size > LARGE and max(block.sizes) > LARGE:
+            waiting = self._without_repeats(block)
+            size = sum(waiting.block.sizes)
+        if waiting.block.rows:
+            self._waiting.append(waiting)
+            self._held += size
+        if self._held >= min(BLOCK_BYTES, self._engine.segment_limit):
+            self.append()
+        elif self._held >= _THREADED and len(self.repeats) > repeats:
+            self.append()  # The disk can work while more repeats are compared.
+            for segment, end in self._lease.items() if self._durable else ():
+                threads.start(segment.sync, end)
+
+    def _compresses(self, field: Field) -> bool:
+        """The setting is whether to compress all fields, or the names of those to compress."""
+        return bool(self._setting) and (self._setting is True or field.path[0] in self._setting)
+
+    def _without_repeats(self, block: Block) -> _Waiting:
+        put, values = self._put, block.values()
+        finder = self._finder = self._finder or Finder(self._engine, put.partition, self._lease)
+        form = block.field.is_object, self._compresses(block.field)
+        fresh: list[int] = []
+        waiting = _Waiting(block, {}, {})
+        for at, (row, data) in enumerate(zip(block.rows, values, strict=True)):
+            if len(data) > LARGE:
+                value, is_repeat, page_sums = finder.find(data, put.keys[row], form)
+                if is_repeat:
+                    shape = [lengths[at] for lengths in block.dims]
+                    self.repeats.append(_Repeat(block.field, row, shape, value))
+                    continue
+                waiting.large[len(fresh)] = value
+                if page_sums is not None:
+                    waiting.page_sums[len(fresh)] = page_sums
+            fresh.append(at)
+        if not self._waiting and not fresh:
+            finder.let_go()
+        return waiting if len(fresh) == len(values) else waiting._replace(block=block.some(fresh))
+
+    def append(self) -> None:
+        """Write the blocks that wait."""
+        waiting, size = self._waiting, self._held
+        if not waiting:
+            return
+        calls.check()
+        self._waiting, self._held, blocks = [], 0, [each.block for each in waiting]
+        overlapped = threads.start(_checksums, blocks, size) if size >= _THREADED else None
+        try:
+            stored = list(map(self._as_stored, waiting))
+            buffers = [buffer for block in stored for buffer in block.data]
+            total, appender = sum(sum(block.sizes) for block in stored), self._engine.appender
+            segment, offset = appender.append(buffers, total, self._lease, durable=self._durable)
+        finally:
+            by_block = overlapped.result() if overlapped else None
+        by_block = by_block or _checksums(blocks, size)
+        for block, sums, (_, large, _) in zip(stored, by_block, waiting, strict=True):
+            *offsets, offset = itertools.accumulate(block.sizes, initial=offset)
+            words = extents.words_of(sums, segment.number, offsets, block.sizes, block.dims)
+            self.written.append((block.field, block.rows, words))
+            for at, value in large.items():
+                value.written = segment, offsets[at], block.sizes[at], sums[at]
+        if self._finder:
+            self._finder.let_go()
+
+    def _as_stored(self, waiting: _Waiting) -> Block:
+        block, is_tensor = waiting.block, not waiting.block.field.is_object
+        if self._compresses(block.field):
+            data, sizes = forms.compressed(block.values(), with_page_sums=is_tensor)
+        elif is_tensor and waiting.large:
+            data, sizes = forms.paged(block.values(), known=waiting.page_sums)
+        else:
+            return block
+        return block._replace(data=data, sizes=sizes)
 
 
 def _checksums(blocks: list[Block], size: int) -> list[list[int]]:
@@ -84,20 +181,10 @@ def _checksums(blocks: list[Block], size: int) -> list[list[int]]:
     return extents.split_bytes(together, [len(block.sizes) for block in blocks])
 
 
-def _as_stored(block: Block, setting: bool | list[str]) -> Block:
-    """`setting` is whether to compress all fields, or the names of those to compress."""
-    is_tensor = not block.field.is_object
-    if setting and (setting is True or block.field.path[0] in setting):
-        data, sizes = forms.compressed(block.values(), with_page_sums=is_tensor)
-    elif is_tensor and max(block.sizes) > checksums.LARGE:
-        data, sizes = forms.paged(block.values())
-    else:
-        return block
-    return block._replace(data=data, sizes=sizes)
-
-
-def _packed(written: list[_Written], count: int) -> tuple[list[Schema], list[bytes]]:
-    """Each row's schema and packed extents."""
+def _packed(
+    written: list[_Written], count: int, *, in_order: bool
+) -> tuple[list[Schema], list[bytes]]:
+    """Each row's schema and packed extents. The rows of each field may be `in_order`."""
     if not written:
         return [NO_FIELDS] * count, [b""] * count
     by_field: dict[Field, list[Words]] = {}
@@ -108,7 +195,7 @@ def _packed(written: list[_Written], count: int) -> tuple[list[Schema], list[byt
             f"a put has at most {MAX_FIELDS} fields, and this one has {len(by_field)}"
         )
     all_alike = sum(len(rows) for _, rows, _ in written) == count * len(by_field)
-    if all_alike:
+    if all_alike and in_order:
         schema = schema_of(tuple(by_field))
         columns = [column for each in schema.fields for column in _chained(by_field[each])]
         return [schema] * count, list(map(schema.packing.pack, *columns))

@@ -117,13 +117,13 @@ class Upkeep:
         last writes freed keeps up with them, and bounds what any one of them waits.
         """
         engine, limit = self._engine, self._engine.segment_limit
-        count, size, live = engine.read(reads.segment_totals)
+        count, size, live, _ = engine.read(reads.segment_totals)
         wasteful = size - live > live + limit
         crowded = count > _SMALL_SEGMENTS + 4 * size // limit
 
         def compact() -> None:
             sealed = [s for s in compaction.candidates(engine) if not engine.locks.pinned(s.id)]
-            chosen = [s for s in sealed if 2 * s.live < s.size] if wasteful else []
+            chosen = [s for s in sealed if 2 * s.occupied < s.size] if wasteful else []
             if crowded and not chosen:
                 small = sorted((s for s in sealed if 4 * s.size < limit), key=lambda s: s.size)
                 chosen = small if len(small) > _SMALL_SEGMENTS // 2 else []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tqlite.catalog import reads
+from tqlite.catalog import reads, sharing
 from tqlite.catalog.ledger import Ledger
 from tqlite.disk.locks import Pin
 from tqlite.engine import buffer_files
@@ -41,8 +41,11 @@ def verify(handle: Handle, progress: Progress | None = None) -> Iterator[Problem
 def _problems(handle: Handle, progress: Progress) -> Iterator[Problem]:
     for text in handle.read(reads.integrity):
         yield Problem(f"the catalog is damaged: {text}")
-    version, ledger = handle.read(reads.version), Ledger()
-    done, total = 0, handle.read(reads.segment_totals)[2]
+    version, ledger = (
+        handle.read(reads.version),
+        Ledger(counts_sharing=handle.read(sharing.is_used)),
+    )
+    done, total = 0, sum(used.stored for used in handle.read(reads.usage))
     rows_intact = True
     for table, page in reads.all_pages(handle.read, parts=reads.UNCHECKED):
         damaged = {row.number: row for row in handle.read(reads.damaged, page, table)}

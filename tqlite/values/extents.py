@@ -43,6 +43,11 @@ class Extents:
     def concatenated(cls, parts: Iterable["Extents"]) -> "Extents":
         return cls(np.concatenate([part._words for part in parts]))
 
+    @classmethod
+    def of_bytes(cls, checksum: int, segment: int, offset: int, size: int, raw: int) -> "Extents":
+        """Of one value, taken as a vector of `raw` bytes."""
+        return cls(np.array([[segment << _CHECKSUM_BITS | checksum, offset, size, raw]], np.int64))
+
     def __len__(self) -> int:
         return len(self._words)
 
@@ -98,6 +103,15 @@ class Extents:
             each.append((segment, offset, size, math.prod(shape) * itemsize, head & _CHECKSUM_MASK))
         return each
 
+    def places(self) -> list[tuple[int, int]]:
+        """The segment and the offset of each."""
+        return list(zip(self.segments.tolist(), self.offsets.tolist(), strict=True))
+
+    def forget_places(self) -> None:
+        """Leave what stays the same wherever the values are copied to."""
+        self._words[:, _HEAD] = self.checksums
+        self._words[:, _OFFSET:_SHAPE] = 0
+
     def stored_in(self, segments: Ints) -> NDArray[np.bool_]:
         """An empty value is in no segment."""
         return np.isin(self.segments, segments) & (self.sizes > 0)
@@ -116,10 +130,13 @@ class Extents:
 
 
 def words_of(
-    checksums: list[int], segment: int, offset: int, sizes: Sequence[int], dims: Sequence[Any]
+    checksums: Iterable[int],
+    segment: int,
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+    dims: Sequence[Any],
 ) -> Words:
-    """For values that were written back to back. `dims` has each dimension's length in each."""
-    offsets = list(itertools.accumulate(sizes, initial=offset))[:-1]
+    """`dims` has each dimension's length in each value."""
     return [map((segment << _CHECKSUM_BITS).__or__, checksums), offsets, sizes, *dims]
 
 

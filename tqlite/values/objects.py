@@ -5,12 +5,14 @@ JSON text, that text, and binary data. In the last, {"$": kind, "v": [...]} stan
 lacks.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tqlite.errors import DamagedError, InvalidInputError, PickleNotAllowedError, TqliteError
 from tqlite.values import images, pickles, standard
@@ -25,6 +27,7 @@ Pickling = Literal["refused", "unsigned", "signed"]  # What becomes of a value t
 MAX_DEPTH = 100
 MAX_ITEMS = 1 << 27
 
+_LARGE = 1 << 20
 _SCALARS = {str, float, bool, type(None)}
 _WIDEST_INT = 1 << 1024  # Python refuses to print a much longer one in decimal.
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
@@ -44,6 +47,7 @@ class Encoder:
         self, pickling: Pickling = "refused", other: Callable[[Any], Any] | None = None
     ) -> None:
         self.pickling, self._other = pickling, other
+        self._last_large: tuple[bytes, list[Bytes]] = b"", []  # Joined, and in its parts.
 
     def encode(self, value: Any) -> bytes:
         if type(value) is str:
@@ -63,7 +67,24 @@ class Encoder:
         text = _dumps(self._node(value, 0)).encode("utf-8", "surrogatepass")
         if not self._extended:
             return b"j" + text
-        return b"".join([b"x", len(text).to_bytes(8, "little"), text, *self._blobs])
+        parts = [b"x", len(text).to_bytes(8, "little"), text, *self._blobs]
+        if self._size < _LARGE:
+            return b"".join(parts)
+        if not self._repeats_last(parts):
+            self._last_large = b"".join(parts), parts
+        return self._last_large[0]
+
+    def _repeats_last(self, parts: list[Bytes]) -> bool:
+        """Rollouts of one prompt come in a row. Comparing costs much less than joining."""
+        joined, last_parts = self._last_large
+        sizes = list(map(len, parts))
+        if sizes != list(map(len, last_parts)):
+            return False
+        pairs = zip(parts, last_parts, itertools.accumulate(sizes, initial=0), strict=False)
+        return all(
+            _is_same_memory(part, last) or joined.startswith(part, start)
+            for part, last, start in sorted(pairs, key=lambda pair: len(pair[0]))
+        )
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -123,7 +144,7 @@ class Encoder:
             if not array.dtype.hasobject:
                 described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
                 shape = None if isinstance(value, np.generic) else array.shape
-                return self._marked("array", described, shape, self._blob(array.tobytes()))
+                return self._marked("array", described, shape, self._blob(_bytes_of(array)))
         raw: Any = value if isinstance(value, Raw) else self._raw(value)
         if type(raw) is list:
             return self._node(raw, depth)
@@ -157,6 +178,14 @@ class Encoder:
                 "or with allow_pickle=True"
             )
         return pickles.pickled(value, name, sign=self.pickling == "signed")
+
+
+def _bytes_of(array: NDArray[Any]) -> Bytes:
+    return array.ravel().view(np.uint8) if array.nbytes >= _LARGE else array.tobytes()
+
+
+def _is_same_memory(first: Bytes, second: Bytes) -> bool:
+    return np.frombuffer(first, np.uint8).ctypes.data == np.frombuffer(second, np.uint8).ctypes.data
 
 
 class _OpenError(Exception):
