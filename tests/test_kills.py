@@ -30,7 +30,7 @@ def kill_and_check(folder, seed, *, point=None):
         crashpoints.hook = lambda name: (
             name == point and next(visits) == fatal and os.kill(os.getpid(), signal.SIGKILL)
         )
-        workload.work(path, seed, acknowledged, sync=seed % 3 != 0)
+        workload.work(path, seed, acknowledged, sync=seed % 3 != 0, keep_cleared=seed % 2 == 0)
 
     child = Child(victim)
     if point is None:

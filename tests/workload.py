@@ -15,7 +15,13 @@ ROWS = 4
 
 def value(step, key):
     """It tells which step wrote it, and no two positions in it are equal."""
+    if is_shared(step):
+        return torch.arange(9000) * 7919 + step * 256
     return torch.arange(1000 + 977 * (step % 9)) * 7919 + step * 256 + ord(key)
+
+
+def is_shared(step):
+    return step % 4 == 0
 
 
 def operations(seed):
@@ -41,6 +47,8 @@ def perform(store, operation):
     step, kind, keys, field = operation
     checkpoint = store.path + "-checkpoint"
     if kind == "put":
+        if is_shared(step):
+            store.kv_put("first", "earlier", {"x": value(step, None)})
         store.kv_batch_put(
             keys, "p", {field: [value(step, key) for key in keys]}, [{field: step}] * ROWS
         )
@@ -55,7 +63,7 @@ def perform(store, operation):
             "clear": lambda: store.kv_clear(keys, "p"),
             "compact": store.compact,
             "compress": lambda: store.compact(compress=True),
-            "save": lambda: store.save_checkpoint(checkpoint),
+            "save": lambda: store.save_checkpoint(checkpoint, cleared=step % 2 == 0),
             "load": lambda: store.load_checkpoint(checkpoint),
             "drop": lambda: store.drop_fields("p", field),
             "flush": store.flush,

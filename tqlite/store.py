@@ -580,7 +580,7 @@ class Store:
                 f"max_cleared_bytes must not be negative, not {max_cleared_bytes}"
             )
         chosen = handle.read(lambda db: reads.chosen_partitions(db, partition, kept=True))
-        before = handle.read(reads.segment_totals)[1]
+        before = handle.read(reads.segment_totals).size
         dropped = []
         if drop_cleared is not False and drop_cleared is not None:
             test = None if drop_cleared is True else compile_where(drop_cleared)
@@ -588,19 +588,30 @@ class Store:
         only = None if partition is None else chosen[0]
         clearing.drop_kept(handle, dropped, only, max_cleared_bytes)
         handle.writer().upkeep.compact(compress, progress)
-        return max(0, before - handle.read(reads.segment_totals)[1])
+        return max(0, before - handle.read(reads.segment_totals).size)
 
     def save_checkpoint(
-        self, checkpoint_dir: StorePath, metadata: Mapping[str, Any] | None = None
+        self,
+        checkpoint_dir: StorePath,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        cleared: bool = True,
     ) -> None:
         """Save the state as of one moment, as a store of its own, with `metadata` of JSON values.
 
-        An older checkpoint in that directory is replaced. Anything else there is an error.
+        `cleared=False` leaves the kept samples out. An older checkpoint in that directory is
+        replaced. Anything else there is an error.
         """
-        checkpoints.save(self._handle, checkpoint_dir, metadata)
+        tasks = consumers.tasks_of_caller(self._handle)
+        checkpoints.save(
+            self._handle, checkpoint_dir, metadata, with_kept=cleared, callers_tasks=tasks
+        )
 
     def load_checkpoint(self, checkpoint_dir: StorePath) -> dict[str, Any]:
-        """Replace the state by a checkpoint's, for every process, and return its metadata."""
+        """Replace the state by a checkpoint's, for every process, and return its metadata.
+
+        Kept samples stay. With `keep_cleared`, those that this removes join them.
+        """
         return checkpoints.load(self._handle, checkpoint_dir)
 
     def take_over(self) -> None:

@@ -4,24 +4,26 @@ Sealed segments never change, so both sides share them by hard links where the f
 """
 
 import contextlib
+import functools
 import glob
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tqlite import crashpoints
-from tqlite.catalog import connection, copying, migration, reads
+from tqlite.catalog import claims, connection, copying, reads, restoring, sharing, tasks
 from tqlite.catalog.changes import Changes
-from tqlite.catalog.connection import Database
+from tqlite.catalog.claims import End
 from tqlite.catalog.copying import Scratch
 from tqlite.catalog.reads import SegmentUsage
 from tqlite.disk import calls, files
 from tqlite.disk.files import segment_path
 from tqlite.disk.locks import MARKER, Pin
-from tqlite.engine import buffer_files, directory
+from tqlite.engine import buffer_files, directory, holders
 from tqlite.engine.engine import Engine, Handle, Options
+from tqlite.engine.moving import Mover
 from tqlite.errors import (
     AlreadyExistsError,
     DamagedError,
@@ -29,22 +31,32 @@ from tqlite.errors import (
     InvalidTypeError,
     brief,
 )
+from tqlite.values.extents import Bytes
 
 KIND = "checkpoint"
 METADATA = "metadata.json"  # Where TransferQueue's checkpoints have it.
 
 
-def save(handle: Handle, target: Any, metadata: Any) -> None:
-    _save_in_turn(handle, directory.real_path(target), _as_json(metadata))
+class Contents(NamedTuple):
+    metadata: dict[str, Any]
+    with_kept: bool
+    callers_tasks: Collection[str]  # Their batches of `get_meta` are part of what the caller saves.
+
+
+def save(
+    handle: Handle, target: Any, metadata: Any, *, with_kept: bool, callers_tasks: Collection[str]
+) -> None:
+    contents = Contents(_as_json(metadata), with_kept, callers_tasks)
+    _save_in_turn(handle, directory.real_path(target), contents)
 
 
 @calls.shielded
-def _save_in_turn(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
+def _save_in_turn(handle: Handle, target: str, contents: Contents) -> None:
     with handle.engine.saving:
-        _save(handle, target, metadata)
+        _save(handle, target, contents)
 
 
-def _save(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
+def _save(handle: Handle, target: str, contents: Contents) -> None:
     if os.path.commonpath([target, handle.path]) in (target, handle.path):
         raise InvalidInputError(
             f"the checkpoint {target!r} must lie outside the store, and not around it"
@@ -56,7 +68,7 @@ def _save(handle: Handle, target: str, metadata: dict[str, Any]) -> None:
         )
     draft = _new_draft(target)
     try:
-        _write(handle.engine, draft, metadata)
+        _write(handle.engine, draft, contents)
         crashpoints.reached("checkpoint:written")
         calls.commit_point()
         if replacing:  # Two directories cannot be swapped atomically everywhere; a commit can.
@@ -106,32 +118,81 @@ def _new_draft(target: str) -> str:
     return draft
 
 
-def _write(engine: Engine, draft: str, metadata: dict[str, Any]) -> None:
+def _copy_catalog(engine: Engine, *, with_kept: bool, done_by: Collection[str] = ()) -> Scratch:
+    """In the current format, and with no claims. What is held is offered again, but for the batches
+    of `get_meta` of the tasks that it is `done_by`."""
+    # First, so that a holder that is seen to have finished has put all its work.
+    ended = holders.ended(engine.path, engine.read(claims.every))
+    copy = engine.read(Scratch.copy_of if with_kept else Scratch.without_kept)
+
+    def settle(changes: Changes) -> None:
+        db = changes.db
+        if any(used.kept for used in reads.usage(db)) and not with_kept:
+            for partition in reads.partitions(db):
+                changes.drop_if_unused(partition)
+            changes.recount()
+        claims.end_all(changes, ended)
+        for claim in claims.every(db):
+            is_done = claim.until_next and tasks.by_id(db, claim.task).name in done_by
+            claims.end(changes, [claim.id], End.FINISHED if is_done else End.INTERRUPTED)
+
+    copy.change(settle)
+    return copy
+
+
+def _write(engine: Engine, draft: str, contents: Contents) -> None:
     engine.appender.seal()
     with Pin(engine.path):
-        copy = engine.read(Scratch.copy_of)
-        for segment in copy.run(reads.segments):
-            if segment.live:
+        copy = _copy_catalog(engine, with_kept=contents.with_kept, done_by=contents.callers_tasks)
+        segments = copy.run(reads.segments, "live > 0")
+        sparse = [] if contents.with_kept else [s.id for s in segments if 2 * s.occupied < s.size]
+        if sparse:
+            copy.change(functools.partial(_copy_out_of, sparse, engine, draft))
+        still_used = {segment.id for segment in copy.run(reads.segments, "live > 0")}
+        for segment in segments:
+            if segment.id in still_used:
                 _share(engine, segment, segment_path(draft, segment.id))
     buffers = _copy_buffers(engine, copy, draft)
 
-    def make_checkpoint(db: Database) -> None:
-        migration.upgrade(db)
-        changes = Changes(db, durable=True)
+    def make_checkpoint(changes: Changes) -> None:
         for partition, buffer in buffers.items():
             changes.set_note(buffer_files.KIND, partition, buffer)
         origin = {"store": changes.state.store, "next_sample": changes.next_sample}
-        changes.set_note(KIND, "", {**origin, "metadata": metadata})
+        changes.set_note(KIND, "", {**origin, "metadata": contents.metadata})
         copying.make_independent(changes)
-        changes.finish()
-        connection.create(directory.catalog_path(draft, 0), db.backup)
 
     files.allocate(f"{draft}/{MARKER}", 0)
     with open(f"{draft}/{METADATA}", "w") as file:
-        json.dump({"storage_saved": True, "user_metadata": metadata}, file, indent=2)
+        json.dump({"storage_saved": True, "user_metadata": contents.metadata}, file, indent=2)
     for name in (METADATA, "segments"):
         files.sync_path(f"{draft}/{name}")
-    copy.run(make_checkpoint)
+    copy.change(make_checkpoint)
+    copy.run(lambda db: connection.create(directory.catalog_path(draft, 0), db.backup))
+
+
+def _copy_out_of(sparse: list[int], engine: Engine, draft: str, changes: Changes) -> None:
+    """A link to a segment that is mostly history would keep all of that on the disk."""
+    sizes: dict[int, int] = {}
+
+    def append(buffers: Sequence[Bytes], size: int) -> sharing.Place:
+        if not sizes or sizes[max(sizes)] >= engine.segment_limit:
+            sizes[changes.new_segment()] = 0
+        number = max(sizes)
+        file = files.Descriptor(segment_path(draft, number), os.O_WRONLY | os.O_CREAT)
+        files.write(file.fd, buffers, sizes[number])
+        sizes[number] += size
+        changes.ledger.appended(number, sizes[number], synced=True)
+        return number, sizes[number] - size
+
+    shared = sharing.in_segments(changes.db, sparse)
+    mover = Mover(engine.reader, append, sparse, shared, piece=engine.segment_limit // 4)
+    for table, page in reads.all_pages(reads.within(changes.db), parts=reads.UNCHECKED):
+        old, new = mover.moved(page)
+        if old:
+            changes.ledger.share(changes.db, mover.copies.values())
+            changes.move(table, old, new.packed_rows)
+    for number in sizes:
+        files.sync_path(segment_path(draft, number))
 
 
 def _copy_buffers(
@@ -177,7 +238,7 @@ def load(handle: Handle, origin: Any, *, as_checkpoint: bool = False) -> dict[st
             raise InvalidInputError(f"{handle.path!r} cannot be loaded into itself")
         stack.callback(engine.upkeep.tidy)
         stack.enter_context(Pin(other.path))
-        source = other.read(Scratch.copy_of)
+        source = _copy_catalog(other, with_kept=True)
         live = [segment for segment in source.run(reads.segments) if segment.live]
         numbers = engine.new_segments(len(live))
         for number in numbers:
@@ -215,11 +276,15 @@ def _replacement(
         saved = source.run(reads.state)
         origin = note.get("store"), note.get("next_sample")
         same_ids = as_checkpoint or origin == (changes.state.store, saved.next_sample)
-        source.run(copying.replace_all, changes, segments, 0 if same_ids else changes.next_sample)
+        shift = 0 if same_ids else changes.next_sample
+        source.run(
+            functools.partial(restoring.restore, exact=as_checkpoint), changes, segments, shift
+        )
         for partition in {*buffer_files.records(changes.db), *buffers}:
             changes.set_note(buffer_files.KIND, partition, buffers.get(partition))
         if as_checkpoint:
             changes.next_sample = saved.next_sample
+            changes.set_attempt(saved.attempt)
             changes.set_note(KIND, "", note)
             changes.configure(saved.compression, bool(saved.keep_cleared))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
-from tqlite.catalog import claims, migration, reads, tasks
+from tqlite.catalog import claims, reads, tasks
 from tqlite.catalog.claims import Claim, End
 from tqlite.catalog.connection import Database
 from tqlite.catalog.copying import Scratch
@@ -80,7 +80,7 @@ def of_all(handle: Handle, partition: str | None) -> list[TaskStatus]:
     if handle.read(reads.format_of) > 1:
         return handle.read(read)
     copy = handle.read(Scratch.copy_of)
-    copy.run(migration.upgrade)
+    copy.change(lambda changes: None)
     return copy.run(read)
 
 

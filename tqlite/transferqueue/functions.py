@@ -60,8 +60,9 @@ def save_checkpoint(
     *,
     include_storage: bool = True,
 ) -> None:
-    """As `Store.save_checkpoint`. Values are saved whatever `include_storage` says."""
-    current_store().save_checkpoint(checkpoint_dir, metadata)
+    """As `Store.save_checkpoint`, without the kept samples, so that a trainer's checkpoints do not
+    grow with its history. Values are saved whatever `include_storage` says."""
+    current_store().save_checkpoint(checkpoint_dir, metadata, cleared=False)
 
 
 def get_metrics_endpoint() -> None:
