@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 TRAINER = Path(__file__).parent / "verl_on_cpu" / "train.py"
-STEPS, PROMPTS_A_STEP, GROUP = 4, 4, 4
+STEPS, PROMPTS_A_STEP, GROUP = 5, 4, 4
 
 
 def write_model(folder):
@@ -51,22 +51,45 @@ def write_prompts(file):
     pd.DataFrame(rows).to_parquet(file)
 
 
+def run_until_stalled(command, folder):
+    """Then the first process of its own namespace ends, and the kernel kills all the others."""
+    launcher = 'STALL_AT=4 "$@" 2>&1 | sed -u /stalled/q >killed.log &'
+    waiter = "until grep -qs stalled killed.log; do kill -0 $! || exit; sleep 0.2; done"
+    namespace = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    on_loopback([*namespace, "sh", "-c", f"{launcher} {waiter}", "-", *command], cwd=folder)
+    return (folder / "killed.log").read_text()
+
+
+def metric(name, output):
+    return [float(value) for value in re.findall(rf"{name}:(?:np\.\w+\()?(-?[\d.]+)", output)]
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", ["sync", "colocate_async"])
-def test_the_trainer_takes_its_steps_and_loses_no_group(path, tmp_path, mode):
+def test_the_trainer_is_killed_and_started_again_and_loses_no_group(path, tmp_path, mode):
     write_model(tmp_path / "model")
     write_prompts(tmp_path / "prompts.parquet")
     settings = [f"trainer.v1.trainer_mode={mode}", f"trainer.total_training_steps={STEPS}"]
     command = [*TQLITE, "run", path, "--keep-cleared", "--", sys.executable, TRAINER, *settings]
-    done = on_loopback(command, cwd=tmp_path, timeout=550)
+    assert metric("training/global_step", run_until_stalled(command, tmp_path)) == [1, 2, 3]
+    before = cli_json("ls", path, "train", "--cleared")
+    again = on_loopback(command, cwd=tmp_path)
 
-    steps = re.findall(r"training/global_step:(\d+)", done.stdout)
-    assert steps == [str(step + 1) for step in range(STEPS)]
+    assert "attempt 2 starts with an empty queue" in again.stderr
+    assert metric("training/global_step", again.stdout) == [3, 4, 5]
+    staleness = metric("trajectory_staleness_worst/max", again.stdout)
+    assert staleness == [0, 0, 0] if mode == "sync" else 0 <= max(staleness) <= 2
     samples = cli_json("ls", path, "train", "--cleared")
+    assert {each["key"] for each in before} <= {each["key"] for each in samples}
     assert "failure" not in {sample["tag"].get("status") for sample in samples}
-    trained = [sample["key"] for sample in samples if "advantages" in sample["fields"]]
-    groups = collections.Counter(key.partition("_")[0] for key in trained)
-    assert list(groups.values()) == [GROUP] * (STEPS * PROMPTS_A_STEP)
-    [shown] = cli_json("get", path, "train", trained[0], "--cleared", "--field", "extra_fields")
+    trained = [sample for sample in samples if "advantages" in sample["fields"]]
+    groups = collections.Counter((each["attempt"], each["key"].split("_")[0]) for each in trained)
+    assert set(groups.values()) == {GROUP}
+    assert sorted(attempt for attempt, _ in groups) == sorted([1, 2] * 3 * PROMPTS_A_STEP)
+    [shown] = cli_json(
+        "get", path, "train", trained[0]["key"], "--cleared", "--field", "extra_fields"
+    )
     assert "pickled verdicts.Verdict" in str(shown["fields"])
-    assert (tmp_path / "checkpoints" / f"global_step_{STEPS}").is_dir()
+    if mode != "sync":
+        [saved] = cli_json("info", tmp_path / "checkpoints" / "global_step_4" / "transfer_queue")
+        assert saved["samples"] > saved["cleared_samples"] == 0

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -66,15 +67,30 @@ SETTINGS = {
 }
 
 
+def stalling(sample):
+    """In the step $STALL_AT, once its prompts are in the queue, it waits to be killed."""
+
+    def sample_or_stall(self, global_steps, **asked):
+        if os.environ.get("STALL_AT") == str(global_steps):
+            time.sleep(2)
+            print("stalled", flush=True)
+            time.sleep(600)
+        return sample(self, global_steps, **asked)
+
+    return sample_or_stall
+
+
 @ray.remote
 class Runner:
     def run(self, config):
         import generation
         from verl.trainer import main_ppo
-        from verl.trainer.ppo.v1 import trainer_base
+        from verl.trainer.ppo.v1 import replay_buffer, trainer_base
 
         trainer_base.LLMServerManager = generation.ServerManager
         trainer_base.CheckpointEngineManager = generation.WeightSender
+        for kind in (replay_buffer.ReplayBuffer, replay_buffer.ReplayBufferAsync):
+            kind.sample = stalling(kind.sample)
         main_ppo.TaskRunnerV1.__ray_actor_class__().run(config)
 
 
