@@ -14,6 +14,7 @@ SUITES = (
     "kv",
     "trainer",
     "shapes",
+    "sharing",
     "unsynced",
     "loading",
     "workers",
