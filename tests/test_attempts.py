@@ -63,8 +63,8 @@ def test_samples_that_no_run_put_are_never_taken_out_of_the_queue(path):
     for _ in range(2):
         with pytest.raises(tqlite.AlreadyExistsError, match=r"1 samples .* --keep-queue"):
             attempt(path)
-        attempt(path, keep_queue=True)
-    assert samples(path) == [("mine", 0, False)]
+        attempt(path, lambda store: store.kv_put("mine", "p", {"y": 1}).size, keep_queue=True)
+    assert samples(path) == [("mine", 2, False)]
 
 
 def test_a_living_attempt_is_joined_but_not_ended_and_a_notebook_is_no_part_of_it(path):

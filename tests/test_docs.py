@@ -29,7 +29,8 @@ def test_every_command_has_an_example_and_is_in_the_docs_with_its_options(name):
     assert re.search(rf"Examples?:\n +tqlite {name} ", command.help)
     assert f"tqlite {name} STORE" in TEXT["cli.md"]
     for option in command.params:
-        assert isinstance(option, click.Argument) or max(option.opts, key=len) in TEXT["cli.md"]
+        if isinstance(option, click.Option) and not option.hidden:
+            assert max(option.opts, key=len) in TEXT["cli.md"]
 
 
 def public_members():

@@ -77,7 +77,7 @@ def test_another_stores_checkpoint_joins_the_history_once(store, tmp_path):
         assert [(each["partition"], each["waiting"]) for each in store.tasks()] == [("q", 0)]
 
 
-def test_a_replayed_sample_is_of_the_attempt_that_loaded_it(path, store, tmp_path):
+def test_a_replayed_sample_is_of_the_attempt_that_worked_on_it(path, store, tmp_path):
     for _ in range(2):
         with tqlite.program_environment(path):
             if not (tmp_path / "saved").exists():

@@ -38,6 +38,7 @@ def test_an_unchanged_program_and_its_children_leave_a_store(path):
         "parent": {"version": "0.1.11", "endpoint": None},
         "child": {},
     }
+    assert "pass --keep-queue" in launch(path, "--resume", status=2)
     assert "--keep-cleared" not in launch(path, "--keep-queue", "--keep-cleared")
     assert [row["key"] for row in cli_json("ls", path, "p", "--cleared") if row["cleared"]] == [
         "used"

@@ -24,6 +24,14 @@ _PASSED_ON = (
 )
 
 
+def _refuse_resume(_: click.Context, __: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        raise click.UsageError(
+            "--resume is gone. Leave it out to restart a trainer, which then finds the queue empty "
+            "as it expects; pass --keep-queue for a program that goes on with what is in it"
+        )
+
+
 @click.command("run")
 @options.store
 @click.option("--keep-queue", is_flag=True, help="Go on with the samples that are in the queue.")
@@ -32,6 +40,7 @@ _PASSED_ON = (
 @click.option("--no-sync", is_flag=True, help="Put faster. That survives kills, but no power cut.")
 @click.option("--compress", is_flag=True, help="Compress new values with zstd.")
 @click.option("--allow-pickle", is_flag=True, help="Also open pickles that others have made.")
+@click.option("--resume", is_flag=True, hidden=True, expose_value=False, callback=_refuse_resume)
 @click.argument("program", metavar="COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     store: str,

@@ -30,7 +30,7 @@ _INSERT = (
 _UPSERT = _INSERT + (
     " WHERE 1 ON CONFLICT (row) DO UPDATE SET version = excluded.version, tag = excluded.tag,"
     " layout = excluded.layout, extents = excluded.extents, seal = excluded.seal,"
-    " tag_seal = excluded.tag_seal, written_at = excluded.put_at"
+    " tag_seal = excluded.tag_seal, attempt = excluded.attempt, written_at = excluded.put_at"
 )
 _CLEARED_COPY = (
     "INSERT INTO {} SELECT row, part, key, version, layout, tag, extents, seal, tag_seal,"

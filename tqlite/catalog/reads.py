@@ -303,9 +303,11 @@ def has_kept(db: Database) -> bool:
     return bool(db.execute(f"SELECT 1 FROM {KEPT} LIMIT 1").fetchall())
 
 
-def put_outside_attempts(db: Database) -> int:
-    """How many live samples were there before the first `tqlite run`."""
-    return int(db.execute("SELECT count(*) FROM samples WHERE attempt = 0").fetchall()[0][0])
+def count_before(db: Database, id: int) -> int:
+    """How many live samples have a lower id."""
+    sql = "SELECT count(*) FROM samples WHERE row >= ? AND row < ?"
+    spans = [(each.first_row, each.first_row + id) for each in partitions(db)]
+    return sum(db.execute(sql, span).fetchall()[0][0] for span in spans)
 
 
 # Everything else.

@@ -36,9 +36,6 @@ def restore(
             for batch in reads.pages(reads.within(source), theirs, scope, reads.STAMPED):
                 moved = batch.edited(lambda column: column.extents.renumber(segments))
                 moved.partition, moved.numbers = ours, [each + offset for each in batch.numbers]
-                if table == LIVE and not exact:
-                    attempt = changes.state.attempt
-                    moved.stamps = [each._replace(attempt=attempt) for each in batch.stamps]
                 _renumber_kept(changes, ours, moved.numbers)
                 changes.write(table, Batch(ours), moved)
         for task in tasks.of(source, theirs):

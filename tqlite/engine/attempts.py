@@ -17,6 +17,7 @@ from tqlite.errors import AlreadyExistsError, WriterConflictError
 
 log = logging.getLogger("tqlite")
 
+_FIRST_SAMPLE = "attempts", "first_sample"  # A note, of the first id that was given out in one.
 _TIME_TO_DIE = 3.0  # Seconds. The processes of a job that was killed do not all end at once.
 
 
@@ -54,6 +55,8 @@ def _start(handle: Handle, lock: AttemptLock, keep_queue: bool) -> None:
 
 def _begin(handle: Handle, keep_queue: bool) -> None:
     def change(changes: Changes, parts: reads.Parts) -> tuple[int, int]:
+        if reads.note(changes.db, *_FIRST_SAMPLE) is None:
+            changes.set_note(*_FIRST_SAMPLE, changes.next_sample)
         left = 0 if keep_queue else _empty_queue(handle.path, changes, parts)
         changes.set_attempt(changes.state.attempt + 1)
         return changes.state.attempt, left
@@ -69,9 +72,9 @@ def _begin(handle: Handle, keep_queue: bool) -> None:
 
 
 def _empty_queue(path: str, changes: Changes, parts: reads.Parts) -> int:
-    if count := reads.put_outside_attempts(changes.db):
+    if count := reads.count_before(changes.db, reads.note(changes.db, *_FIRST_SAMPLE)):
         raise AlreadyExistsError(
-            f"{path} holds {count:,} samples that were not put under `tqlite run`; to run with "
+            f"{path} holds {count:,} samples from before its first `tqlite run`; to run with "
             "them, pass --keep-queue (keep_queue=True in Python), or --fresh to move it aside"
         )
     partitions = [each for each in reads.partitions(changes.db) if each.listed]

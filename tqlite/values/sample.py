@@ -71,7 +71,7 @@ class Sample:
 
     @property
     def attempt(self) -> int:
-        """The start of `tqlite run`, counted from 1, after which it was first put or loaded."""
+        """The start of `tqlite run`, counted from 1, in which it was last put, or 0."""
         return self._stamps.attempt
 
     def as_json(self) -> dict[str, Any]:

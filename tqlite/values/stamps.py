@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Stamps(NamedTuple):
     """Times are microseconds since 1970, and 0 where there is none."""
 
-    attempt: int = 0
+    attempt: int = 0  # Of the last put.
     put_at: int = 0
     written_at: int = 0  # Of the last put, if that was not the first.
     cleared_at: int = 0
