@@ -1,10 +1,8 @@
 """Rollouts that share their prompt's pixels, and what looking for those costs other puts."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from tensordict import NonTensorStack
@@ -56,22 +54,22 @@ def _group(modules: dict[str, Any], folder: str, name: str, column: Column) -> R
 def _nothing_to_share(folder: str, name: str, make: Callable[[], Any]) -> Result:
     """Without syncs, which would hide the cost."""
     made: list[Any] = []
+    looking = staging._Writer._without_repeats
 
-    def make_anew(_: str) -> None:
+    def prepare(own: str) -> None:
         made[:] = new_keys(len(column := make())), {"x": column}
+        staging._Writer._without_repeats = looking if own == OURS else _without_looking
 
-    def put(looking: Any) -> None:
-        with looking:
-            store.kv_batch_put(made[0], "p", made[1])
+    def put() -> None:
+        store.kv_batch_put(made[0], "p", made[1])
 
     with tqlite.open(f"{folder}/{name}", sync=False) as store:
-        blind = mock.patch.object(staging.Finder, "find", _new_value)
-        calls = {OURS: lambda: put(contextlib.nullcontext()), BLIND: lambda: put(blind)}
-        return against_best(f"nothing to share: {name}", race(calls, 61, before=make_anew), 0.97)
+        times = race({BLIND: put, OURS: put}, 101, before=prepare)
+    return against_best(f"nothing to share: {name}", times, 0.97)
 
 
-def _new_value(finder: Any, data: Any, key: str, form: Any) -> tuple[Any, bool, None]:
-    return staging.Value("p", key), False, None
+def _without_looking(_: Any, block: Any) -> Any:
+    return staging._Waiting(block, {0: staging.Value("p", "")}, {})
 
 
 def _sparse() -> torch.Tensor:

@@ -166,9 +166,23 @@ def as_asked(
 
 
 def _among_numbers(db: Database, numbers: Sequence[int], table: str) -> Select:
+    if len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[0] + len(numbers))):
+        db.expect_reads(walked=len(numbers))  # Walking is twice as fast as looking each up.
+        run = f" FROM {table} WHERE row BETWEEN ? AND ?"
+        return lambda columns: _in_runs(db, columns + run, numbers[0], numbers[-1])
     db.expect_reads(looked_up=len(numbers))
     source = f" FROM (VALUES ...) CROSS JOIN {table} ON row = column1"
     return lambda columns: for_many(db, columns + source, (), numbers)
+
+
+def _in_runs(db: Database, sql: str, first: int, last: int) -> list[Any]:
+    try:
+        return db.execute(sql, (first, last)).fetchall()
+    except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
+        if first == last:
+            raise
+    middle = (first + last) // 2
+    return _in_runs(db, sql, first, middle) + _in_runs(db, sql, middle + 1, last)
 
 
 def by_numbers(
@@ -266,17 +280,11 @@ def _page(
 
     def of_table(table: str) -> Batch:
         def select(columns: str) -> list[Any]:
-            return db.execute(f"{columns} FROM {table} {condition}", (first, end)).fetchall()
+            return _in_runs(db, f"{columns} FROM {table} {condition}", first, end)
 
         return _fetch(db, partition, table, parts, select)
 
-    try:
-        batches = list(map(of_table, scope.tables))
-    except sqlite3.DataError:  # A joined value would be over SQLite's limit of a gigabyte.
-        if size == 1:
-            raise
-        return _page(db, partition, scope, parts, span, size // 2)
-    return merged(batches), end
+    return merged(list(map(of_table, scope.tables))), end
 
 
 def all_pages(

@@ -93,13 +93,17 @@ def unconsumed(
     """The first ids from `start` on, or with -1 all, that the task has yet to consume, among those
     schemas."""
     base, last = task.partition.rows
-    first_rows = f"{reads.among(schemas)} ORDER BY row LIMIT ?"
-    sql = "SELECT row FROM pending CROSS JOIN samples USING (row) WHERE task = ? AND row >= ?"
-    rows = db.execute(f"{sql} {first_rows}", (task.id, base + start, limit)).fetchall()
-    sql = f"SELECT row FROM samples WHERE row BETWEEN ? AND ? {first_rows}"
+
+    def first_ids(rows: str, values: tuple[int, int], limit: int) -> list[int]:
+        chosen = f"SELECT row FROM {rows} {reads.among(schemas)} ORDER BY row LIMIT ?"
+        sql = f"SELECT group_concat(row & {ID_MASK}) FROM ({chosen})"
+        [(ids,)] = db.execute(sql, (*values, limit)).fetchall()
+        return json.loads(f"[{ids or ''}]")  # type: ignore[no-any-return]
+
+    pending = "pending CROSS JOIN samples USING (row) WHERE task = ? AND row >= ?"
+    ids = first_ids(pending, (task.id, base + start), limit)
     span = base + max(start, task.seen), last
-    rows += db.execute(sql, (*span, max(-1, limit - len(rows)))).fetchall()
-    return [row & ID_MASK for (row,) in rows]
+    return ids + first_ids("samples WHERE row BETWEEN ? AND ?", span, max(-1, limit - len(ids)))
 
 
 def consume(changes: Changes, task: Task, ids: Collection[int]) -> None:

@@ -15,6 +15,8 @@ from tqlite.transferqueue import field_schemas
 from tqlite.transferqueue.batch_meta import BatchMeta, positions_by_partition
 from tqlite.values.batch import Batch
 
+_KEYS_AND_EXTENTS = reads.Parts(numbers=False, tags=False)
+
 
 def meta_of(handle: Handle, batch: Batch, fields: Sequence[str], *, ready: Any) -> BatchMeta:
     meta = BatchMeta()
@@ -40,9 +42,10 @@ def by_ids(db: Database, name: str, ids: Sequence[int]) -> Batch:
 
 
 def existing(db: Database, name: str, ids: Sequence[int]) -> Batch:
-    batch = by_ids(db, name, ids)
+    """With their keys and extents."""
+    batch = reads.by_ids(db, reads.partition(db, name), ids, parts=_KEYS_AND_EXTENTS)
     if len(batch) < len(ids):
-        raise stale(name, sorted(set(ids).difference(batch.ids)))
+        raise stale(name, sorted(set(ids).difference(by_ids(db, name, ids).ids)))
     return batch
 
 
