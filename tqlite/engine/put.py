@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tqlite.catalog.changes import USUAL, Terms
-from tqlite.disk import calls
+from tqlite.disk import calls, memory
 from tqlite.errors import InvalidInputError, brief
 from tqlite.values import dtypes, extents, names, tags as tag_codec
 from tqlite.values.dtypes import RawTensor
@@ -16,6 +16,7 @@ from tqlite.values.tags import Tag
 
 MAX_FIELDS = 4096
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
+_LARGE_OBJECT = 1 << 20
 ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 
@@ -96,12 +97,29 @@ def _one_by_one(made: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
     yield from calls.made_by_caller(rest)
 
 
+class _Joiner:
+    """Rollouts of one prompt come in a row, and comparing their objects costs less than joining."""
+
+    def __init__(self) -> None:
+        self._parts: list[Bytes] = []
+        self._joined: Bytes = b""
+
+    def joined(self, parts: list[Bytes]) -> Bytes:
+        size = sum(map(len, parts))
+        if size < _LARGE_OBJECT:
+            return b"".join(parts)
+        if len(parts) != len(self._parts) or not all(map(memory.are_equal, parts, self._parts)):
+            self._parts = parts
+            self._joined = memory.joined([memoryview(part) for part in parts], size)
+        return self._joined
+
+
 def value_blocks(
     path: FieldPath, values: Iterable[Any], encoder: Encoder, ragged: int | None = None
 ) -> Iterator[Block]:
     """Blocks from one value for each row: a `RawTensor`, any object, or `ABSENT`."""
     waiting: dict[tuple[str, int, int], list[tuple[int, tuple[int, ...], Bytes]]] = {}
-    held = 0
+    held, joiner = 0, _Joiner()
 
     def blocks() -> Iterator[Block]:
         for kind, members in waiting.items():
@@ -116,9 +134,10 @@ def value_blocks(
         raw = value if type(value) is RawTensor else dtypes.raw_number(value)
         if raw is None:
             try:
-                data = encoder.encode(value)
+                parts = encoder.parts(value)
             except InvalidInputError as error:
                 raise type(error)(f"field {shown(path)!r}, row {row}: {error}") from None
+            data = parts[0] if len(parts) == 1 else joiner.joined(parts)
             kind, shape = (dtypes.OBJECT, 1, 1), (len(data),)
         else:
             kind, shape, data = (raw.dtype, raw.itemsize, len(raw.shape)), raw.shape, raw.data  # type: ignore[assignment]

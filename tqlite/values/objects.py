@@ -5,7 +5,6 @@ JSON text, that text, and binary data. In the last, {"$": kind, "v": [...]} stan
 lacks.
 """
 
-import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -47,44 +46,30 @@ class Encoder:
         self, pickling: Pickling = "refused", other: Callable[[Any], Any] | None = None
     ) -> None:
         self.pickling, self._other = pickling, other
-        self._last_large: tuple[bytes, list[Bytes]] = b"", []  # Joined, and in its parts.
 
     def encode(self, value: Any) -> bytes:
+        return b"".join(self.parts(value))
+
+    def parts(self, value: Any) -> list[Bytes]:
+        """Its bytes, not yet joined. Those of tensors and large arrays are not copied."""
         if type(value) is str:
-            return b"s" + value.encode("utf-8", "surrogatepass")
+            return [b"s" + value.encode("utf-8", "surrogatepass")]
         try:
-            return self._encode(value)
+            return self._parts(value)
         except _TooNestedError:
             if self.pickling == "refused":
                 raise
-        return self._encode(self._pickled(value))  # Pickle keeps what is shared or circular so.
+        return self._parts(self._pickled(value))  # Pickle keeps what is shared or circular so.
 
-    def _encode(self, value: Any) -> bytes:
+    def _parts(self, value: Any) -> list[Bytes]:
         self._blobs: list[Bytes] = []
         self._size = self._items = 0
         self._extended = False
         self._seen: dict[int, tuple[Any, Any, int]] = {}
         text = _dumps(self._node(value, 0)).encode("utf-8", "surrogatepass")
         if not self._extended:
-            return b"j" + text
-        parts = [b"x", len(text).to_bytes(8, "little"), text, *self._blobs]
-        if self._size < _LARGE:
-            return b"".join(parts)
-        if not self._repeats_last(parts):
-            self._last_large = b"".join(parts), parts
-        return self._last_large[0]
-
-    def _repeats_last(self, parts: list[Bytes]) -> bool:
-        """Rollouts of one prompt come in a row. Comparing costs much less than joining."""
-        joined, last_parts = self._last_large
-        sizes = list(map(len, parts))
-        if sizes != list(map(len, last_parts)):
-            return False
-        pairs = zip(parts, last_parts, itertools.accumulate(sizes, initial=0), strict=False)
-        return all(
-            _is_same_memory(part, last) or joined.startswith(part, start)
-            for part, last, start in sorted(pairs, key=lambda pair: len(pair[0]))
-        )
+            return [b"j" + text]
+        return [b"x" + len(text).to_bytes(8, "little") + text, *self._blobs]
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -182,10 +167,6 @@ class Encoder:
 
 def _bytes_of(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(np.uint8) if array.nbytes >= _LARGE else array.tobytes()
-
-
-def _is_same_memory(first: Bytes, second: Bytes) -> bool:
-    return np.frombuffer(first, np.uint8).ctypes.data == np.frombuffer(second, np.uint8).ctypes.data
 
 
 class _OpenError(Exception):
