@@ -62,6 +62,21 @@ def test_each_task_gets_each_sample_once_when_its_fields_exist(connect):
     )
 
 
+def test_get_data_sees_what_has_happened_since_get_meta(connect):
+    client = connect()
+    client.put(batch(range(6)), partition_id="p")
+    meta = client.get_meta(["x"], 2, "p", task_name="t")
+    client.put(batch([9]), meta[1])
+    assert client.get_data(meta)["x"].tolist() == [0, 9]
+    meta = client.get_meta(["x"], 2, "p", task_name="t")
+    client.store.compact()
+    assert client.get_data(meta)["x"].tolist() == [2, 3]
+    meta = client.get_meta(["x"], 2, "p", task_name="t")
+    client.clear_samples(meta[0])
+    with pytest.raises(KeyError, match="stale"):
+        client.get_data(meta)
+
+
 def test_competing_processes_share_the_samples(connect):
     client = connect()
 

@@ -208,6 +208,12 @@ def by_ids(
     return by_numbers(db, partition, numbers, table, parts)
 
 
+def are_unchanged(db: Database, batch: Batch, since: int) -> bool:
+    """Whether its samples are all live, and no later commit has put to them."""
+    sums = _among_numbers(db, batch.numbers, LIVE)(f"SELECT total(version <= {since:d})")
+    return sum(count for (count,) in sums) == len(batch)
+
+
 def damaged(db: Database, batch: Batch, table: str) -> list[DamagedRow]:
     """Those of its rows that do not match their seals now."""
     return list(joined.damaged_rows(db, batch.partition, _among_numbers(db, batch.numbers, table)))

@@ -46,6 +46,7 @@ class Request(abc.ABC):
         self.handle, self.partition, self.task, self.needs = handle, partition, task, needs
         self.id = holders.random_id()
         self.previous = previous
+        self.version = 0  # Of its last commit.
         self._deadline = time.monotonic() + patience
         self._may_hold = False
 
@@ -63,6 +64,7 @@ class Request(abc.ABC):
     def commit(self, change: Callable[[Changes], T]) -> T:
         def after_previous(changes: Changes) -> T:
             claims.end(changes, self.previous, End.FINISHED)
+            self.version = changes.version
             return change(changes)
 
         result = self.handle.write(after_previous)

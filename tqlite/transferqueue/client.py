@@ -182,7 +182,8 @@ class TransferQueueClient:
         if not metadata or not metadata.field_schema:
             return TensorDict({}, batch_size=0)
         wanted = metadata.field_names
-        data = assemble.get(self._handle, indexes.of_meta, [metadata], names.field_paths(wanted))
+        handle, paths = self._handle, names.field_paths(wanted)
+        data = assemble.get(handle, indexes.of_meta, [handle, metadata], paths)
         if missing := sorted(set(wanted).difference(data.keys())):
             raise FieldNotFoundError(
                 f"fields {listed(missing)} were not found in all samples of this meta"

@@ -62,6 +62,7 @@ class Fetch:
         if batch is None:
             return BatchMeta() if self._polling else None
         consumers.remember(self._request.id, self._handle, self._request.task, self._consumer)
+        indexes.just_taken[self._handle] = batch, self._request.version
         return indexes.meta_of(self._handle, batch, self._fields, ready=True)
 
     def wait(self) -> BatchMeta:

@@ -1,5 +1,6 @@
 """Finding samples by the indexes of a `BatchMeta`, and making one from rows."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from tqlite.transferqueue.batch_meta import BatchMeta, positions_by_partition
 from tqlite.values.batch import Batch
 
 _KEYS_AND_EXTENTS = reads.Parts(numbers=False, tags=False)
+
+# The last batch of `get_meta` and its commit, so that `get_data` need not read it again.
+just_taken: "weakref.WeakKeyDictionary[Handle, tuple[Batch, int]]" = weakref.WeakKeyDictionary()
 
 
 def meta_of(handle: Handle, batch: Batch, fields: Sequence[str], *, ready: Any) -> BatchMeta:
@@ -49,9 +53,13 @@ def existing(db: Database, name: str, ids: Sequence[int]) -> Batch:
     return batch
 
 
-def of_meta(db: Database, meta: BatchMeta) -> Batch:
+def of_meta(db: Database, handle: Handle, meta: BatchMeta) -> Batch:
     first = meta.partition_ids[0]
     if meta.partition_ids.count(first) == meta.size:
+        batch, version = just_taken.pop(handle, (None, 0))  # Once, as its values may have moved.
+        if batch and (batch.partition.name, batch.ids) == (first, list(meta.global_indexes)):
+            if reads.are_unchanged(db, batch, version):
+                return batch
         return existing(db, first, meta.global_indexes)
     parts, order = [], []
     for name, positions in positions_by_partition(meta).items():
