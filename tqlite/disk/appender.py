@@ -94,7 +94,8 @@ class Appender:
                 buffers = [*buffers, bytes(min(offset, _MOST_PADDING, self._limit // 16))]
                 segment.padded = offset + size + len(buffers[-1])
             try:
-                files.write(segment.file.fd, buffers, offset)
+                write = files.write_for_sync if durable and size > files.PIECE else files.write
+                write(segment.file.fd, buffers, offset)
             except BaseException:
                 self.seal()
                 raise

@@ -9,10 +9,13 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from tqlite.disk import libc
 from tqlite.errors import AlreadyExistsError, DiskError
 from tqlite.values.extents import Bytes
 
 _MAX_BUFFERS = 1024  # IOV_MAX
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+PIECE = 2 << 20
 
 
 def segment_path(directory: str, segment: int) -> str:
@@ -64,6 +67,22 @@ def sync_path(path: str) -> None:
 def write(fd: int, buffers: Sequence[Bytes], offset: int) -> None:
     """Write all the buffers back to back, however short the single writes turn out."""
     _transfer(os.pwritev, fd, buffers, offset)
+
+
+def write_for_sync(fd: int, buffers: Sequence[Bytes], offset: int) -> None:
+    """As `write`. The disk starts on each piece while the next one is written."""
+    _transfer(_write_piece if libc.sync_file_range else os.pwritev, fd, buffers, offset)
+
+
+def _write_piece(fd: int, buffers: Sequence[Bytes], offset: int) -> int:
+    piece, room = [], PIECE
+    for buffer in buffers:
+        piece.append(memoryview(buffer)[:room])
+        if not (room := room - len(piece[-1])):
+            break
+    done = os.pwritev(fd, piece, offset)
+    libc.sync_file_range(fd, offset, done, _START_WRITING)  # It leaves any error for the sync.
+    return done
 
 
 def read(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
