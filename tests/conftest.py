@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the fault tests at their full counts")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection, and each fork after one, would go through all of torch.
 
 
 @pytest.fixture

@@ -226,3 +226,15 @@ def test_filesystems_are_told_apart(filesystem, options, kind):
 
 
 __all__ = ["cli"]  # For the hosts' expressions.
+
+
+def test_the_next_host_is_offered_what_a_killed_one_held(start):
+    first, second = start("a"), start("b")
+    first("[put('a'), put('b')]")
+    first("globals().setdefault('claim', store.claim('p', 't', 1)).__enter__().size")
+    first("store.flush()")
+    assert second("[store.tasks()[0][name] for name in ('held', 'waiting')]") == [1, 1]
+    first.kill()
+    until(second, "store.tasks()[0]['waiting']", 2)
+    assert second("store.claim('p', 't', 2).__enter__().keys") == ["a", "b"]
+    assert second("[values(), store.info()['shared_bytes'] > 0]") == [{"a": 1, "b": 1}, True]

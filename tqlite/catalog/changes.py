@@ -161,9 +161,8 @@ class Changes:
     def clear(self, batch: Batch, *, keep: bool = False) -> None:
         part = batch.partition.id
         if keep or self.state.keep_cleared:
-            for_many(
-                self.db, _CLEARED_COPY.format(KEPT, LIVE) + _OF_ROWS, (self.now,), batch.numbers
-            )
+            sql = _CLEARED_COPY.format(KEPT, LIVE) + _OF_ROWS
+            for_many(self.db, sql, (self.now,), batch.numbers)
             self.ledger.count(KEPT, batch, +1)
         self.delete(LIVE, batch)
         sql = "UPDATE partitions SET removed = removed + ? WHERE id = ?"

@@ -142,10 +142,9 @@ def reset(changes: Changes, part: int, name: str | None) -> None:
     changes.note_unsynced()
     tasks = "SELECT id FROM tasks WHERE part = :part AND (:name IS NULL OR name = :name)"
     for sql in (
-        *(
-            f"DELETE FROM {each} WHERE task IN ({tasks})"
-            for each in ("pending", "claims", "failures")
-        ),
+        f"DELETE FROM pending WHERE task IN ({tasks})",
+        f"DELETE FROM claims WHERE task IN ({tasks})",
+        f"DELETE FROM failures WHERE task IN ({tasks})",
         f"UPDATE grants SET taken = 1 WHERE task IN ({tasks})",
         f"UPDATE tasks SET seen = 0, progress = '[]' WHERE id IN ({tasks})",
     ):

@@ -19,12 +19,7 @@ from tqlite.disk import calls
 from tqlite.disk.appender import Lease
 from tqlite.engine.put import Put
 from tqlite.engine.staging import stage
-from tqlite.errors import (
-    AlreadyExistsError,
-    DamagedError,
-    InvalidInputError,
-    KeyNotFoundError,
-)
+from tqlite.errors import AlreadyExistsError, DamagedError, InvalidInputError, KeyNotFoundError
 from tqlite.values.batch import Batch
 from tqlite.values.schema import Seen, add_seen
 

@@ -13,9 +13,7 @@ from tqlite.disk import calls, checksums, forms, threads
 from tqlite.disk.appender import Lease
 from tqlite.engine.put import BLOCK_BYTES, MAX_FIELDS, Block, Put
 from tqlite.engine.repeats import LARGE, Finder, Value
-from tqlite.errors import (
-    InvalidInputError,
-)
+from tqlite.errors import InvalidInputError
 from tqlite.values import extents, tags as tag_codec
 from tqlite.values.batch import Batch, Partition
 from tqlite.values.extents import Words
@@ -94,11 +92,7 @@ class _Writer:
         self.repeats: list[_Repeat] = []
 
     def add(self, block: Block) -> None:
-        size, waiting, repeats = (
-            sum(map(len, block.data)),
-            _Waiting(block, {}, {}),
-            len(self.repeats),
-        )
+        size, waiting = sum(map(len, block.data)), _Waiting(block, {}, {})
         if size > LARGE and max(block.sizes) > LARGE:
             waiting = self._without_repeats(block)
             size = sum(waiting.block.sizes)
@@ -107,7 +101,7 @@ class _Writer:
             self._held += size
         if self._held >= min(BLOCK_BYTES, self._engine.segment_limit):
             self.append()
-        elif self._held >= _THREADED and len(self.repeats) > repeats:
+        elif self._held >= _THREADED and len(waiting.block.rows) < len(block.rows):
             self.append()  # The disk can work while more repeats are compared.
             for segment, end in self._lease.items() if self._durable else ():
                 threads.start(segment.sync, end)

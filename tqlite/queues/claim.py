@@ -200,7 +200,6 @@ class Claim:
     def _begin(self) -> tuple[Any, float | None, str]:
         if self._if_dropped:
             raise UsageError("a claim serves one with statement; call store.claim again")
-        self._request, self._pid = _Request(self._handle, self._wanted), os.getpid()
         # An interrupt can strike where neither `__enter__` nor `__exit__` sees it.
         self._if_dropped = weakref.finalize(self, _give_back_dropped, self._request, self._pid)
         self._if_dropped.atexit = False
@@ -245,5 +244,5 @@ class Claim:
 
 
 def _give_back_dropped(request: Request, pid: int) -> None:
-    if pid == os.getpid():
+    if request.may_hold and pid == os.getpid():
         threads.start(request.withdraw)  # A finalizer can run under any lock.

@@ -48,7 +48,7 @@ class Request(abc.ABC):
         self.previous = previous
         self.version = 0  # Of its last commit.
         self._deadline = time.monotonic() + patience
-        self._may_hold = False
+        self._holder, self.may_hold = 0, False
 
     @abc.abstractmethod
     def take(self) -> Batch | None:
@@ -76,7 +76,7 @@ class Request(abc.ABC):
         self, changes: Changes, task: Task, ids: Sequence[int], grant: tuple[str, str] | None = None
     ) -> Task:
         """Claim samples that the task has yet to consume, and return it as it is registered."""
-        self._may_hold = True
+        self.may_hold = True
         task = tasks.register(changes, task, self.needs)
         tasks.consume(changes, task, ids)
         if grant and not ids:  # Another process of its rank has taken them.
@@ -122,7 +122,7 @@ class Request(abc.ABC):
         def undo() -> None:
             self.handle.writer().locks.tasks.run(lambda: self.handle.write(self.undo))
 
-        if self._may_hold:
+        if self.may_hold:
             with contextlib.suppress(ClosedError):
                 Call(math.inf).run(undo)
             consumers.forget([self.id])
@@ -147,6 +147,6 @@ class Request(abc.ABC):
         try:
             return await waiting.until_async(self.handle, look, timeout, awaited)
         except (asyncio.CancelledError, Exception):
-            if self._may_hold:
+            if self.may_hold:
                 await asynchronous.to_its_end(self.withdraw)
             raise
