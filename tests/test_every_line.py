@@ -24,6 +24,8 @@ from tqlite.data import sweeps
 from tqlite.disk import prefetch
 from tqlite.engine import put, staging
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = os.path.dirname(tqlite.__file__)
 KEYS = ["a", "b", "c"]
 

@@ -16,6 +16,8 @@ import tqlite
 from tqlite import crashpoints
 from tqlite.disk import calls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_disk(tmp_path):
