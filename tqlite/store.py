@@ -676,6 +676,10 @@ class Store:
         pad_value: PadValue = 0,
         with_keys: bool = False,
         with_lengths: bool = False,
+        max_length: int | None = None,
+        pad_side: Literal["right", "left"] = "right",
+        with_masks: bool = False,
+        pack: int | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         shuffle: bool | Literal["blocks"] = False,
         seed: int = 0,
@@ -693,8 +697,10 @@ class Store:
 
         What it yields: samples, or batches of `batch_size` rows, or of similar lengths within
         `max_tokens` (rows times the longest). `layout="auto"` stacks the fields whose rows are
-        alike and makes the others jagged; "padded" fills them with `pad_value`. `with_keys` adds
-        "_key", `with_lengths` adds "_lengths", and `transform` is applied to each item last.
+        alike and makes the others jagged; "padded" fills them with `pad_value`, on `pad_side`.
+        `max_length` cuts longer rows. `with_keys`, `with_lengths` and `with_masks` add "_key",
+        "_lengths" and "_masks". `pack` joins the samples into dense rows of that many elements, and
+        adds "position_ids". `transform` is applied to each item last.
 
         Who gets what: with `shuffle`, each epoch has an order of its own, from `seed`; "blocks"
         keeps neighbours near each other, for data larger than memory. Epochs are divided among
@@ -704,7 +710,7 @@ class Store:
 
         >>> DataLoader(store.dataset("train", batch_size=32, shuffle=True), batch_size=None)
         """
-        from tqlite.data import dataset, order, ranks, selection, shares, sources, sweeps, views
+        from tqlite.data import dataset, order, ranks, selection, shaped, shares, sweeps, views
 
         these_ranks = ranks.Ranks(rank, world_size)
         meeting = shares.meeting_for_new_dataset(these_ranks)
@@ -712,7 +718,8 @@ class Store:
             query = views.Query.checked(
                 self._handle, partition, view, fields, tags, keys, where, missing, cleared
             )
-            style = sources.Style(layout, pad_value, with_keys, with_lengths, bool(max_tokens))
+            extras = with_keys, with_lengths, bool(max_tokens)
+            style = shaped.Style(layout, pad_value, *extras, max_length, pad_side, with_masks, pack)
             sharding = order.Sharding(these_ranks.world_size, batch_size, max_tokens, tail)
             shuffling = order.Shuffle(shuffle, seed)
             wanted = None if snapshot is None else selection.Snapshot(*snapshot)

@@ -14,6 +14,7 @@ import numpy as np
 
 from tqlite.data import blocks, ranks, sweeps
 from tqlite.data.batching import Batcher
+from tqlite.data.parts import Part
 from tqlite.disk import cache, prefetch
 from tqlite.disk.prefetch import Fetch, Prefetcher
 from tqlite.values import compact
@@ -34,6 +35,7 @@ class Stretch(NamedTuple):
 
     rows: Ints
     sizes: Ints
+    samples: Ints  # Those that the rows are made of.
 
 
 class Manner(NamedTuple):
@@ -44,21 +46,23 @@ class Manner(NamedTuple):
     readers: int = 1  # Workers or threads of this rank.
     block_size: int = 0
     unread: compact.Array | None = None  # By blocks, which samples the rank has yet to fetch.
+    start: int = 0  # Of the part's positions, among those of a mix.
+    parts: int = 1  # They share the cache.
 
 
 class ReadAhead:
     """For one reader. `on_long_waits` is told if a full shuffle is what keeps it waiting."""
 
     def __init__(
-        self, batcher: Batcher, manner: Manner, on_long_waits: Callable[[], None] = lambda: None
+        self, part: Part, manner: Manner, on_long_waits: Callable[[], None] = lambda: None
     ) -> None:
-        self._batcher, self._manner, self._on_long_waits = batcher, manner, on_long_waits
-        self._open = prefetch.Segments(batcher.access.directory)
+        self._part, self._manner, self._on_long_waits = part, manner, on_long_waits
+        self._open = prefetch.Segments(part.access.directory)
         self._coming = Prefetcher(self._open)
-        self._streams = Prefetcher(prefetch.Segments(batcher.access.directory, streamed=True))
+        self._streams = Prefetcher(prefetch.Segments(part.access.directory, streamed=True))
         for prefetcher in (self._coming, self._streams):
             weakref.finalize(self, prefetcher.stop)
-        self._stretch = batcher.rows_in(STRETCH_BYTES, STRETCH_ROWS)
+        self._stretch = part.rows_in(STRETCH_BYTES, STRETCH_ROWS)
         self._cold, self._rows_until_probe, self._cold_rows = False, 0, 0
         self._sweep: sweeps.Sweep | None = None
         self._may_sweep = manner.shuffled
@@ -70,16 +74,16 @@ class ReadAhead:
         coming: collections.deque[tuple[Stretch, Fetch | None]] = collections.deque()
         rows_ahead = bytes_ahead = 0  # Of those after the first.
         for stretch in stretches:
-            fetch = self._fetch(stretch.rows)
+            fetch = self._fetch(self._own(stretch.samples))
             if coming:
-                rows_ahead += len(stretch.rows)
+                rows_ahead += len(stretch.samples)
                 bytes_ahead += fetch.size if fetch else 0
             coming.append((stretch, fetch))
             while coming and self._is_far_enough(rows_ahead, bytes_ahead):
                 yield self._once_cached(*coming.popleft())
                 if coming:
                     stretch, fetch = coming[0]
-                    rows_ahead -= len(stretch.rows)
+                    rows_ahead -= len(stretch.samples)
                     bytes_ahead -= fetch.size if fetch else 0
         yield from (self._once_cached(*each) for each in coming)
 
@@ -88,8 +92,14 @@ class ReadAhead:
         if fetch := self._fetch(rows):
             fetch.wait()
 
+    def _own(self, samples: Ints) -> Ints:
+        if self._manner.parts == 1:
+            return samples
+        own = samples - self._manner.start
+        return own[(own >= 0) & (own < len(self._part))]
+
     def _is_far_enough(self, rows: int, size: int) -> bool:
-        most_rows = self._batcher.rows_in(self._most_ahead, 256 * STRETCH_ROWS)
+        most_rows = self._part.rows_in(self._most_ahead, 256 * STRETCH_ROWS)
         return not self._cold or size >= self._most_ahead or rows >= most_rows
 
     def _once_cached(self, stretch: Stretch, fetch: Fetch | None) -> Stretch:
@@ -110,7 +120,7 @@ class ReadAhead:
         # In order, the rows between this reader's are those of the host's other readers.
         in_order = not self._manner.shuffled and self._manner.unread is None
         slack = sweeps.SLACK + (self._readers_here() - 1 if in_order else 0)
-        pieces = self._batcher.ranges(rows).in_pieces(slack)
+        pieces = self._part.ranges(rows).in_pieces(slack)
         self._count_mapped(len(pieces.sizes))
         if in_order and pieces.are_dense():
             return self._streams.fetch(pieces, STRETCH_BYTES // prefetch.PIECE)
@@ -118,7 +128,7 @@ class ReadAhead:
 
     def _count_mapped(self, pieces: int) -> None:
         self._pieces_mapped += pieces
-        mapped = self._batcher.access.lasting_mappings()
+        mapped = self._part.access.lasting_mappings()
         if mapped and self._pieces_mapped > _MOST_MAPPED:
             self._pieces_mapped = 0
             mapped.free_page_tables()
@@ -138,13 +148,14 @@ class ReadAhead:
         if self._rows_until_probe <= 0:
             probes = prefetch.PROBES if self._manner.shuffled else _PROBES_OF_NEIGHBOURS
             was_cold, probed = self._cold, rows[:: -(-len(rows) // probes)]
-            self._cold = prefetch.are_cold(self._open, self._batcher.ranges(probed))
+            self._cold = prefetch.are_cold(self._open, self._part.ranges(probed))
             if self._cold or self._manner.shuffled:
                 self._rows_until_probe = _STRETCHES_A_PROBE * min(self._stretch, 128 * len(rows))
             if self._cold and not was_cold:
                 if not self._may_sweep:
-                    self._batcher.access.stop_reading_around()
-                self._most_ahead = min(_MOST_AHEAD, cache.room() // (4 * self._readers_here()))
+                    self._part.access.stop_reading_around()
+                most = min(_MOST_AHEAD, cache.room() // (4 * self._readers_here()))
+                self._most_ahead = most // self._manner.parts
         self._rows_until_probe -= len(rows)
         return self._cold
 
@@ -153,10 +164,24 @@ class ReadAhead:
         self._cold_rows += len(rows)
         if self._may_sweep and self._cold_rows >= self._stretch // 2:
             self._may_sweep = False
-            self._sweep = sweeps.start(self._batcher, self._manner.world_size)
+            self._sweep = sweeps.start(self._part, self._manner.world_size, self._manner.parts)
             if self._sweep is None:
-                self._batcher.access.stop_reading_around()
+                self._part.access.stop_reading_around()
         if self._sweep and self._sweep.wait(_SWEEP_PATIENCE):
             self._sweep, self._cold, self._rows_until_probe = None, False, 0
             return True
         return False
+
+
+def of_parts(
+    batcher: Batcher,
+    manner: Manner,
+    on_long_waits: Callable[[], None],
+    stretches: Iterator[Stretch],
+) -> Iterator[Stretch]:
+    """Each stretch once it is cached, in all the parts of a mix."""
+    for part, start in zip(batcher.parts, batcher.bounds.tolist(), strict=False):
+        unread = None if manner.unread is None else manner.unread[start : start + len(part)]
+        own = manner._replace(unread=unread, start=start, parts=len(batcher.parts))
+        stretches = ReadAhead(part, own, on_long_waits).through(stretches)
+    return stretches

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from tqlite.data import collation, parcels, workers
+from tqlite.data import collation, parcels, unions, workers
 from tqlite.data.ahead import Manner, ReadAhead
 from tqlite.data.batching import Batcher
+from tqlite.data.packing import PackedRows
 from tqlite.data.reading import Reading, Transform
 from tqlite.data.selection import Snapshot
 from tqlite.data.shares import Share
@@ -31,7 +32,7 @@ class Dataset(data.IterableDataset[Any]):
         if transform is not None and not callable(transform):
             raise InvalidTypeError(f"transform must be callable, not {brief(transform)}")
         guarded = None if transform is None else NeverStopping(transform, "transform")
-        self._reading = Reading(share, guarded)
+        self._reading, self._transform = Reading(share, guarded), transform
         workers.register(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,9 +82,9 @@ class Dataset(data.IterableDataset[Any]):
         return self._reading.length()
 
     def __repr__(self) -> str:
-        selection = self._reading.share.batcher.selection
+        batcher = self._reading.share.batcher
         return (
-            f"<tqlite.Dataset of {len(selection)} samples of {selection.partition!r}, rank "
+            f"<tqlite.Dataset of {len(batcher)} samples of {batcher.partitions}, rank "
             f"{self.rank} of {self.world_size}>"
         )
 
@@ -109,27 +110,37 @@ class Dataset(data.IterableDataset[Any]):
         self._reading.load(state)
 
     def indexed(self) -> "Indexed":
-        """A map-style view of all the samples, unshuffled and unsharded."""
+        """A map-style view of all the samples or packed rows, unshuffled and unsharded."""
         share = self._reading.share
         transform = None if share.batched else self._reading.transform
-        return Indexed(share.batcher, transform, self.world_size)
+        return Indexed(share.batcher, share.all_rows(), transform, self.world_size)
 
 
 class Indexed(data.Dataset[Any]):
-    def __init__(self, batcher: Batcher, transform: Transform | None, world_size: int) -> None:
-        self._batcher, self._transform, self._world_size = batcher, transform, world_size
-        self._ahead: tuple[int, ReadAhead] | None = None  # With the process that it is of.
+    def __init__(
+        self,
+        batcher: Batcher,
+        rows: Batcher | PackedRows,
+        transform: Transform | None,
+        world_size: int,
+    ) -> None:
+        self._batcher, self._rows, self._transform = batcher, rows, transform
+        self._manner = Manner(True, world_size, parts=len(batcher.parts))
+        self._ahead: tuple[int, list[ReadAhead]] | None = None  # With the process that it is of.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ahead": None, "_route": parcels.for_spawned_worker()}
 
     def _fetch(self, positions: Ints) -> None:
+        parts = self._batcher.parts
         if self._ahead is None or self._ahead[0] != os.getpid():
-            self._ahead = os.getpid(), ReadAhead(self._batcher, Manner(True, self._world_size))
-        self._ahead[1].fetch_now(positions)
+            self._ahead = os.getpid(), [ReadAhead(part, self._manner) for part in parts]
+        for at, _, own in unions.by_part(self._batcher.bounds, positions):
+            parts[at].check_segments(own)
+            self._ahead[1][at].fetch_now(own)
 
     def __len__(self) -> int:
-        return len(self._batcher.selection)
+        return len(self._rows)
 
     def __iter__(self) -> Iterator[Any]:
         """Python's own loop over indexes would end at a transform's `IndexError`."""
@@ -145,9 +156,8 @@ class Indexed(data.Dataset[Any]):
         if not -count <= positions.min() <= positions.max() < count:
             raise IndexError(f"index out of range for a dataset of {count} samples")
         positions = positions % count
-        self._batcher.check_segments(positions)
-        self._fetch(positions)
+        self._fetch(self._rows.positions(positions))
         if collation.take_over(self, can_batch=not self._transform):
-            return self._batcher.collated(positions, len(positions), may_be_ragged=False)
-        samples = self._batcher.samples(positions)
+            return self._rows.collated(positions, len(positions), may_be_ragged=False)
+        samples = self._rows.samples(positions)
         return samples if self._transform is None else list(map(self._transform, samples))

@@ -71,11 +71,29 @@ def _halves(number: int) -> tuple[int, int]:
     return number & 0xFFFFFFFF, (number >> 32) & 0xFFFFFFFF
 
 
+class Stream(NamedTuple):
+    """An epoch's samples end to end, and the rows that are cut from that."""
+
+    samples: Array
+    bounds: Array  # Where each sample starts, and where the last ends.
+    row_starts: Array
+    row_ends: Array
+
+    @classmethod
+    def of(cls, samples: Array, lengths: Array, width: int) -> "Stream":
+        samples = samples[(lengths > 0)[samples]]
+        bounds = np.zeros(len(samples) + 1, np.int64)
+        np.cumsum(lengths[samples], dtype=np.int64, out=bounds[1:])
+        starts = np.arange(0, bounds[-1], width)
+        return cls(samples, bounds, starts, np.minimum(starts + width, bounds[-1]))
+
+
 class Plan(NamedTuple):
     order: Array  # Positions of samples. The first `distinct` hold each once; any more are repeats.
     bounds: Array  # Batch `j` is `order[bounds[j] : bounds[j + 1]]`.
     distinct: int
     world_size: int
+    stream: Stream | None = None  # With one, `order` holds its rows in place of samples.
 
     def batches(self, rank: int) -> range:
         return range(rank, len(self.bounds) - 1, self.world_size)
@@ -101,16 +119,45 @@ def plan_epoch(
     sharding: Sharding,
     history: Sequence[tuple[Sharding, int]] = (),
     block_size: int = 1,
+    *,
+    drawn: Array | None = None,
+    pack: int | None = None,
 ) -> Plan:
-    """The batches of an epoch, less the steps that were taken under the shardings in `history`."""
-    if shuffle.by_blocks:
-        planner: _Planner = _BlockPlanner(count, lengths, shuffle, epoch, block_size)
-    else:
-        planner = _Planner(count, lengths, shuffle, epoch)
-    rows = planner.all_rows()
-    for use, (earlier, steps) in enumerate(history, 1):
-        rows = planner.reordered(planner.plan(rows, earlier, use).after(steps))
-    return planner.plan(rows, sharding, len(history) + 1)
+    """The batches of an epoch, less the steps that were taken under the shardings in `history`.
+
+    The epoch is of the samples that are `drawn`, in that order, or else of all `count`.
+    """
+    if drawn is not None:
+        count, lengths = len(drawn), None if lengths is None else lengths[drawn]
+    kind = _BlockPlanner if shuffle.by_blocks else _Planner
+    planner = kind(count, lengths, shuffle, epoch, block_size, is_ordered=drawn is not None)
+    if pack is None:
+        plan = planner.rest(history, sharding)
+        return plan if drawn is None else plan._replace(order=drawn[plan.order])
+    assert lengths is not None
+    one_by_one = planner.rest((), Sharding(1, None, None, "exact"))
+    stream = Stream.of(one_by_one.order, lengths, pack)
+    rows = _RowPlanner(len(stream.row_starts), None, shuffle, epoch, 1, is_ordered=True)
+    samples = stream.samples if drawn is None else drawn[stream.samples]
+    return _without_repeats(rows.rest(history, sharding), stream._replace(samples=samples))
+
+
+def _without_repeats(plan: Plan, stream: Stream) -> Plan:
+    """Where rows are repeated to fill the last step, cut that step's rows into more of them."""
+    world, rows = plan.world_size, plan.order[len(plan.order) - plan.world_size : plan.distinct]
+    lengths = stream.row_ends[rows] - stream.row_starts[rows]
+    if len(plan.order) <= plan.distinct or lengths.sum() < world:
+        return plan._replace(stream=stream)
+    sizes = _split(lengths, world)
+    offsets, row_offsets = sizes.cumsum() - sizes, lengths.cumsum() - lengths
+    of_row = row_offsets.searchsorted(offsets, "right") - 1
+    starts = stream.row_starts[rows[of_row]] + offsets - row_offsets[of_row]
+    order = np.concatenate([plan.order[:-world], len(stream.row_starts) + np.arange(world)])
+    stream = stream._replace(
+        row_starts=np.concatenate([stream.row_starts, starts]),
+        row_ends=np.concatenate([stream.row_ends, starts + sizes]),
+    )
+    return Plan(order, plan.bounds, len(order), world, stream)
 
 
 Batches = tuple[Array, Array]  # Their rows, back to back, and their sizes.
@@ -124,8 +171,21 @@ class _Planner:
     lengths: Array | None
     shuffle: Shuffle
     epoch: int
+    block_size: int
+    is_ordered: bool  # The rows come in the order that they are to have.
+
+    def rest(self, history: Sequence[tuple[Sharding, int]], sharding: Sharding) -> Plan:
+        rows = self.all_rows()
+        for use, (earlier, steps) in enumerate(history, 1):
+            rows = self.reordered(self.plan(rows, earlier, use).after(steps))
+        return self.plan(rows, sharding, len(history) + 1)
 
     def all_rows(self) -> Array:
+        if self.is_ordered:
+            return np.arange(self.count, dtype=index_type(self.count))
+        return self.shuffled_rows()
+
+    def shuffled_rows(self) -> Array:
         return self.shuffle.permutation(self.count, self.epoch)
 
     def reordered(self, left_over: Array) -> Array:
@@ -162,11 +222,22 @@ class _Planner:
         return _bucketed(rows, self.lengths, sharding.max_tokens, sharding.batch_size or len(rows))
 
 
-@dataclass
-class _BlockPlanner(_Planner):
-    block_size: int
+class _RowPlanner(_Planner):
+    """Of packed rows. The last row may be short, and so stays the last of its rank."""
 
-    def all_rows(self) -> Array:
+    def reordered(self, left_over: Array) -> Array:
+        return np.sort(left_over)
+
+    def by_count(self, rows: Array, sharding: Sharding, use: int) -> Batches:
+        (_, sizes), world = super().by_count(rows, sharding, use), sharding.world_size
+        if not self.shuffle.by_blocks:
+            return rows, sizes
+        before_last_step = sizes[: max(0, len(sizes) - 1) // world * world]
+        return blocks.dealt(rows, before_last_step, world), sizes
+
+
+class _BlockPlanner(_Planner):
+    def shuffled_rows(self) -> Array:
         sequence = self.shuffle.permutation(-(-self.count // self.block_size), self.epoch)
         return blocks.members(sequence.astype(index_type(self.count)), self.block_size, self.count)
 

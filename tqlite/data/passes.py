@@ -119,7 +119,9 @@ class Passes:
         self.current = None
 
 
-def as_state(snapshot: Snapshot, shuffle: Shuffle, start: Start) -> dict[str, Any]:
+def as_state(
+    snapshot: Snapshot, shuffle: Shuffle, recipe: dict[str, Any], start: Start
+) -> dict[str, Any]:
     return {
         "snapshot": list(snapshot),
         "shuffle": [shuffle.on, shuffle.seed],
@@ -127,18 +129,20 @@ def as_state(snapshot: Snapshot, shuffle: Shuffle, start: Start) -> dict[str, An
         "taken": [[*vars(sharding).values(), steps] for sharding, steps in start.taken],
         "workers": start.turns.workers,
         "run": [start.turns.run, start.into_run],
+        "recipe": recipe,
     }
 
 
-def from_state(state: Mapping[str, Any]) -> tuple[Snapshot, Shuffle, Start]:
+def from_state(state: Mapping[str, Any]) -> tuple[Snapshot, Shuffle, dict[str, Any], Start]:
     try:
         snapshot, shuffle = Snapshot(*state["snapshot"]), Shuffle(*state["shuffle"])
         taken = [(Sharding(*entry[:-1]), operator.index(entry[-1])) for entry in state["taken"]]
         run, into_run = map(operator.index, state.get("run", (1, 0)))
         turns = Turns(operator.index(state["workers"]), run)
+        recipe = dict(state.get("recipe", {}))
         if not taken or min(turns) < 1:
             raise ValueError("it has no position")
         start = Start(operator.index(state["epoch"]), tuple(taken), False, turns, into_run)
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidInputError(f"this is not the state of a tqlite dataset ({error!r})") from None
-    return snapshot, shuffle, start
+    return snapshot, shuffle, recipe, start

@@ -9,13 +9,15 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from tqlite.data import ahead, callers, passes
-from tqlite.data.ahead import Manner, ReadAhead, Stretch
+from tqlite.data.ahead import Manner, Stretch
+from tqlite.data.batching import Batcher
 from tqlite.data.callers import Caller
+from tqlite.data.packing import PackedRows
 from tqlite.data.passes import Cursor, Passes, Start, Turns
 from tqlite.data.shares import Share
 from tqlite.errors import SnapshotError
 from tqlite.values import compact
-from tqlite.values.extents import Ints, split_bytes
+from tqlite.values.extents import Ints, slices, split_bytes
 
 if TYPE_CHECKING:
     from tqlite.data.workers import WorkersEnd
@@ -92,7 +94,8 @@ class Reading:
         """Start a pass in this process."""
         caller, worker = self._caller(), get_worker_info()
         self.share.meet()
-        self.share.batcher.access.check()
+        for part in self.share.batcher.parts:
+            part.access.check()
         start = self.passes.upcoming(caller.lightning_epoch)
         cursor = self.passes.current = self.cursor(start, caller)
         worker_count = worker.num_workers if worker else 1
@@ -116,19 +119,24 @@ class Reading:
 
     def items(self, cursor: Cursor, caller: Caller, lane: int = 0, lanes: int = 1) -> Iterator[Any]:
         """What is left from the cursor on; with several `lanes`, every so many items of that."""
-        batcher = self.share.batcher
-        stretches = self._cached_stretches(cursor, caller, lane, lanes)
+        batcher, stretches = self._cached_stretches(cursor, caller, lane, lanes)
+        at_once = batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE)
         items: Iterator[Any]
-        if cursor.sharding.batched:
-            items = map(batcher.batch, itertools.chain.from_iterable(map(_batches, stretches)))
+        if not cursor.sharding.batched:
+            items = itertools.chain.from_iterable(map(batcher.samples, _runs(stretches, at_once)))
+        elif isinstance(batcher, PackedRows):
+            runs = (run for stretch in stretches for run in _some_batches(stretch, at_once))
+            items = itertools.chain.from_iterable(itertools.starmap(batcher.batches, runs))
         else:
-            runs = _runs(stretches, batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE))
-            items = itertools.chain.from_iterable(map(batcher.samples, runs))
+            items = map(batcher.batch, itertools.chain.from_iterable(map(_batches, stretches)))
         return items if self.transform is None else map(self.transform, items)
 
     def batches_for_samples(self, cursor: Cursor, caller: Caller) -> Iterator[Any]:
         """In place of each sample that `items` would give, the batch that it is to be part of."""
-        batcher, size = self.share.batcher, caller.batch_size or 1
+        (batcher, stretches), size = (
+            self._cached_stretches(cursor, caller, 0, 1),
+            caller.batch_size or 1,
+        )
         # Batches of one row stack whatever its length, and Accelerate cuts batches up.
         may_be_ragged = size > 1 and not caller.accelerate
         run = size * max(1, batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE) // size)
@@ -139,16 +147,17 @@ class Reading:
                 : len(rows)
             ]
 
-        runs = _runs(self._cached_stretches(cursor, caller, 0, 1), run)
-        return itertools.chain.from_iterable(map(copies, runs))
+        return itertools.chain.from_iterable(map(copies, _runs(stretches, run)))
 
     def _cached_stretches(
         self, cursor: Cursor, caller: Caller, lane: int, lanes: int
-    ) -> Iterator[Stretch]:
+    ) -> tuple[Batcher | PackedRows, Iterator[Stretch]]:
+        """With what reads their rows."""
         share = self.share
         plan = share.plan(cursor.epoch, cursor.history, cursor.sharding)
+        batcher = share.rows(plan)
         step_count, first = share.step_count(cursor, caller), cursor.done + lane
-        rows_at_once = share.batcher.rows_in(ahead.STRETCH_BYTES, ahead.STRETCH_ROWS)
+        rows_at_once = batcher.rows_in(ahead.STRETCH_BYTES, ahead.STRETCH_ROWS)
         span = lanes * max(1, rows_at_once * (len(plan.bounds) - 1) // max(1, len(plan.order)))
 
         def stretches() -> Iterator[Stretch]:
@@ -156,15 +165,16 @@ class Reading:
                 steps = cursor.steps(np.arange(start, start + span, lanes))
                 if not len(steps := steps[steps < step_count]):
                     return
-                yield Stretch(*plan.rows_of(cursor.rank, steps))
+                rows, sizes = plan.rows_of(cursor.rank, steps)
+                yield Stretch(rows, sizes, batcher.positions(rows))
 
         manner = Manner(share.shuffle.on is True, plan.world_size, cursor.turns.workers * lanes)
         if share.shuffle.by_blocks:
             unread = np.zeros(len(share), bool)
             for steps in compact.position_runs(step_count - cursor.first, span):
-                unread[plan.rows_of(cursor.rank, cursor.first + steps)[0]] = True
+                unread[batcher.positions(plan.rows_of(cursor.rank, cursor.first + steps)[0])] = True
             manner = manner._replace(block_size=share.block_size, unread=unread)
-        return ReadAhead(share.batcher, manner, self.advise_blocks).through(stretches())
+        return batcher, ahead.of_parts(share.batcher, manner, self.advise_blocks, stretches())
 
     def advise_blocks(self) -> None:
         """Once, and from the loader's process, whose logging the program has set up."""
@@ -173,9 +183,9 @@ class Reading:
         elif not self._advised and self.share.block_size > 1:
             self._advised = True
             log.warning(
-                "tqlite: training waits for the disk, because a full shuffle of partition %r reads "
+                "tqlite: training waits for the disk, because a full shuffle of partition %s reads "
                 'its samples one by one; shuffle="blocks" reads them in large pieces',
-                self.share.batcher.selection.partition,
+                self.share.batcher.partitions,
             )
 
     def consumed(self, items: Iterator[Any], cursor: Cursor, caller: Caller) -> Iterator[Any]:
@@ -194,7 +204,8 @@ class Reading:
             self.end(cursor)
 
     def end(self, cursor: Cursor) -> None:
-        cursor.done = len(self.share)  # No rank has more steps, so any rank's state is finished.
+        # No rank has more steps, so any rank's state is finished.
+        cursor.done = len(self.share.plan(cursor.epoch, cursor.history, cursor.sharding).bounds)
         self.share.end_pass(cursor, epochs_chosen=self.passes.chosen)
 
     def state(self) -> dict[str, Any]:
@@ -210,11 +221,11 @@ class Reading:
             )
         else:
             position = cursor.saved()
-        return passes.as_state(self.share.snapshot, self.share.shuffle, position)
+        return passes.as_state(self.share.snapshot, self.share.shuffle, self.share.recipe, position)
 
     def load(self, state: Mapping[str, Any]) -> None:
         caller = self._caller()
-        snapshot, shuffle, start = passes.from_state(state)
+        snapshot, shuffle, recipe, start = passes.from_state(state)
         if shuffle != self.share.shuffle and (shuffle.on or self.share.shuffle.on):
             raise SnapshotError(
                 f"the state was saved with {shuffle}, and this dataset has {self.share.shuffle}"
@@ -225,7 +236,7 @@ class Reading:
                 "resuming would skip samples; set dispatch_batches=False, or resume with "
                 "accelerator.skip_first_batches"
             )
-        self.share.return_to(snapshot)
+        self.share.return_to(snapshot, recipe)
         chosen_epoch = self.passes.next.epoch if self.passes.chosen else start.epoch
         if start.turns.workers > 1:  # One worker cannot tell whether the others have finished.
             gives_way = chosen_epoch > start.epoch
@@ -245,6 +256,13 @@ class Reading:
 
 def _batches(stretch: Stretch) -> list[Ints]:
     return split_bytes(stretch.rows, stretch.sizes.tolist())
+
+
+def _some_batches(stretch: Stretch, rows: int) -> Iterator[tuple[Ints, list[int]]]:
+    """About that many rows at a time, with the sizes of their batches."""
+    bounds = np.concatenate([[0], stretch.sizes.cumsum()])
+    for some in slices(stretch.sizes, rows):
+        yield stretch.rows[bounds[some.start] : bounds[some.stop]], stretch.sizes[some].tolist()
 
 
 def _runs(stretches: Iterable[Stretch], size: int) -> Iterator[Ints]:

@@ -6,6 +6,7 @@ import itertools
 import logging
 from typing import Any
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
 from tqlite.catalog import reads
@@ -13,12 +14,15 @@ from tqlite.data import blocks, board, order
 from tqlite.data.access import Access
 from tqlite.data.batching import Batcher
 from tqlite.data.callers import Caller
+from tqlite.data.drawing import Weights
 from tqlite.data.meeting import Meeting, Offer
 from tqlite.data.order import Plan, Sharding, Shuffle
+from tqlite.data.packing import PackedRows, Packer
+from tqlite.data.parts import Part
 from tqlite.data.passes import Cursor, Taken
 from tqlite.data.ranks import Ranks
 from tqlite.data.selection import Selection, Snapshot, empty, select
-from tqlite.data.sources import Style
+from tqlite.data.shaped import Style
 from tqlite.data.views import Query
 from tqlite.disk import memory
 from tqlite.disk.locks import Pin
@@ -42,9 +46,9 @@ def meeting_for_new_dataset(ranks: Ranks) -> Meeting | None:
     return Meeting(store, str(next(_made_together)), ranks.rank, ranks.world_size)
 
 
-def changed(what: str, partition: str) -> SnapshotError:
+def changed(what: str, partitions: str) -> SnapshotError:
     return SnapshotError(
-        f"{what} does not match these samples of partition {partition!r}: it is of other data, "
+        f"{what} does not match these samples of partition {partitions}: it is of other data, "
         "fields or filters, or its samples were overwritten or cleared since"
     )
 
@@ -65,10 +69,12 @@ def agreed_batcher(
         selection = selection.first(count)
         access = Access(handle.path, selection.segments(), unmapped=handle.options.verify)
     if wanted is not None and selection.snapshot() != wanted:
-        raise changed("the snapshot", query.partition)
+        raise changed("the snapshot", repr(query.partition))
     if count > _MANY:
         memory.return_free_memory()
-    return Batcher(selection, query.picks, access, style, handle.options.allow_pickle)
+    return Batcher(
+        [Part(selection, query.picks, access, style, handle.options.allow_pickle)], style
+    )
 
 
 def _caught_up(handle: Handle, query: Query, selection: Selection, chosen: Offer) -> Selection:
@@ -92,64 +98,91 @@ class Share:
         shuffle: Shuffle,
         ranks: Ranks,
         meeting: Meeting | None,
+        weights: Weights | None = None,
     ) -> None:
-        self.ranks, self.shuffle = ranks, shuffle
-        self._sharding, self._meeting = sharding, meeting
+        self.ranks, self.shuffle, self.weights = ranks, shuffle, weights
+        self.sharding, self._meeting = sharding, meeting
         self._use(batcher)
         self._name_for_later: str | None = None
         if meeting:
             self._report(meeting)
         elif ranks.source != "given":
-            likeness = repr((batcher.selection.partition, sharding.batch_size, shuffle.on))
+            likeness = repr((batcher.partitions, sharding.batch_size, shuffle.on))
             _made_alone[likeness] += 1
             self._name_for_later = f"{likeness}/{_made_alone[likeness]}"
         self._warned_of_no_meeting = False
         self._check_tail()
 
     def _use(self, batcher: Batcher) -> None:
-        budget = self._sharding.max_tokens
+        budget = self.sharding.max_tokens
         self._lengths = None if budget is None else batcher.token_lengths(budget)
-        self.batcher = batcher
+        self.batcher, self._packer = batcher, Packer(batcher) if batcher.style.pack else None
+        self._counts = self.weights and self.weights.counts(batcher.bounds)
         self.block_size = blocks.block_size(len(self), batcher.raw_bytes)
-        self._snapshot: Snapshot | None = None
         self._planned: tuple[Any, Plan] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None, "_meeting": None}
 
     def __len__(self) -> int:
-        return len(self.batcher.selection)
+        return len(self.batcher)
 
     @property
     def batched(self) -> bool:
-        return self._sharding.batched
+        return self.sharding.batched
 
     @property
     def snapshot(self) -> Snapshot:
-        self._snapshot = self._snapshot or self.batcher.selection.snapshot()
-        return self._snapshot
+        return self.batcher.snapshot
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What else an epoch's batches depend on, as JSON values."""
+        style = self.batcher.style
+        max_length = style.max_length if style.pack or style.by_tokens else None
+        given = {"pack": style.pack, "max_length": max_length, "shares": self._counts}
+        return {name: value for name, value in given.items() if value}
 
     def keep_first(self, count: int) -> None:
-        if count < len(self):
-            self._use(self.batcher.first(count))
+        """A mix is never cut: if its ranks differ, they find that out."""
+        if count < len(self) and len(self.batcher.parts) == 1:
+            self._use(self.batcher.as_of(Snapshot(count, "")))
 
-    def return_to(self, snapshot: Snapshot) -> None:
+    def return_to(self, snapshot: Snapshot, recipe: dict[str, Any]) -> None:
         """Leave out the samples that were appended since a state was saved."""
         if snapshot != self.snapshot:
-            batcher = self.batcher.first(max(1, snapshot.samples))
-            if batcher.selection.snapshot() != snapshot:
-                raise changed("the state's snapshot", batcher.selection.partition)
+            batcher = self.batcher.as_of(snapshot)
+            if batcher.snapshot != snapshot:
+                raise changed("the state's snapshot", batcher.partitions)
             self._use(batcher)
+        if recipe != self.recipe:
+            raise SnapshotError(
+                f"the state was saved with {recipe or 'no packing or weights'}, and this dataset "
+                f"has {self.recipe or 'none'}"
+            )
+
+    def rows(self, plan: Plan) -> Batcher | PackedRows:
+        """What reads the rows of a plan."""
+        if self._packer and plan.stream:
+            return PackedRows(self._packer, plan.stream)
+        return self.batcher
+
+    def all_rows(self) -> Batcher | PackedRows:
+        """Every sample once, in order."""
+        if self._packer is None:
+            return self.batcher
+        stream = order.Stream.of(np.arange(len(self)), self._packer.lengths, self._packer.width)
+        return PackedRows(self._packer, stream)
 
     def _own_sharding(self) -> Sharding:
-        return dataclasses.replace(self._sharding, world_size=self.ranks.world_size)
+        return dataclasses.replace(self.sharding, world_size=self.ranks.world_size)
 
     def sharding_for(self, caller: Caller) -> tuple[Sharding, int]:
         """How an epoch is divided for this caller, and which rank's part it gets."""
         self.ranks.refresh()
         self._check_caller(caller)
         if caller.accelerate and self.ranks.source != "given":
-            return dataclasses.replace(self._sharding, world_size=1), 0
+            return dataclasses.replace(self.sharding, world_size=1), 0
         sharding = self._own_sharding()
         if caller.predicting and sharding.tail == "even":
             sharding = dataclasses.replace(sharding, tail="exact")
@@ -169,7 +202,7 @@ class Share:
                 "Accelerate would divide this rank's share among the ranks again; make the "
                 "dataset without rank and world_size"
             )
-        if caller.direct and self.batched and (caller.sliced or self._sharding.max_tokens):
+        if caller.direct and self.batched and (caller.sliced or self.sharding.max_tokens):
             raise InvalidInputError(
                 "Accelerate cannot divide this dataset's batches among the ranks; leave its loader "
                 "out of accelerator.prepare, as the dataset divides them itself"
@@ -178,13 +211,18 @@ class Share:
     def plan(self, epoch: int, history: Taken, sharding: Sharding) -> Plan:
         which, planned = (epoch, history, sharding), self._planned
         if planned is None or planned[0] != which:
-            lengths = self._lengths
+            lengths = self._packer.lengths if self._packer else self._lengths
             budgets = [s.max_tokens for s in (sharding, *dict(history)) if s.max_tokens]
             if lengths is None and budgets:
                 lengths = self.batcher.token_lengths(max(budgets))
-            plan = order.plan_epoch(
-                len(self), lengths, self.shuffle, epoch, sharding, history, self.block_size
-            )
+            drawn = None
+            if self.weights:
+                drawn = self.weights.drawn(
+                    self.batcher.bounds, self.shuffle, epoch, self.block_size
+                )
+            of_epoch = self.shuffle, epoch, sharding, history, self.block_size
+            pack = self.batcher.style.pack
+            plan = order.plan_epoch(len(self), lengths, *of_epoch, drawn=drawn, pack=pack)
             planned = self._planned = which, plan
         return planned[1]
 
@@ -203,22 +241,25 @@ class Share:
         sharding = self._own_sharding()
         if sharding.tail == "exact" or (sharding.tail == "even" and sharding.world_size == 1):
             return
-        plan = self.plan(0, (), sharding)
+        plan, rows = self.plan(0, (), sharding), "rows" if self._packer else "samples"
         if len(plan.bounds) == 1:
             raise InvalidInputError(
-                f"the dataset would be empty: {len(self)} samples do not fill a batch on each of "
-                f"{sharding.world_size} ranks, and tail='drop' drops the rest"
+                f"the dataset would be empty: {plan.distinct} {rows} do not fill a batch on each "
+                f"of {sharding.world_size} ranks, and tail='drop' drops the rest"
             )
-        if len(plan.order) > len(self):
+        if len(plan.order) > plan.distinct:
             log.warning(
-                "tqlite: repeating %d of %d samples each epoch, where the ranks would otherwise "
+                "tqlite: repeating %d of %d %s each epoch, where the ranks would otherwise "
                 "not take the same steps",
-                len(plan.order) - len(self),
-                len(self),
+                len(plan.order) - plan.distinct,
+                plan.distinct,
+                rows,
             )
 
     def _report(self, meeting: Meeting) -> None:
-        meeting.report(self.snapshot.digest, repr((self.shuffle, self._own_sharding())))
+        meeting.report(
+            self.snapshot.digest, repr((self.shuffle, self._own_sharding(), self.recipe))
+        )
 
     def meet(self, *, workers_have_begun: bool = False) -> None:
         """Compare with the ranks that have come so far. A dataset made before its process group
@@ -243,7 +284,7 @@ class Share:
             return
         meeting = Meeting(store, name, self.ranks.rank, self.ranks.world_size)
         with meeting.sharing_failure():
-            chosen = meeting.choose(Offer(len(self), self.batcher.selection.version))
+            chosen = meeting.choose(Offer(len(self), self.batcher.parts[0].selection.version))
             if may_cut:
                 self.keep_first(chosen.samples)
             self._check_tail()

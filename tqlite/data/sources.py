@@ -1,8 +1,7 @@
 """One delivered field or tag of a dataset. Its layout is decided once, from the whole snapshot."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ import torch
 from tqlite.data.access import Access
 from tqlite.data.direct import DirectRows, Parts
 from tqlite.data.selection import Selection
+from tqlite.data.shaped import Shaped, Source, Stacked, Style
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick
 from tqlite.data.windows import Window
-from tqlite.disk import forms
+from tqlite.disk import checksums, forms
 from tqlite.disk.prefetch import Ranges
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import InvalidInputError, brief
@@ -24,45 +24,11 @@ from tqlite.values import compact, dtypes, lists, tags
 from tqlite.values.batch import Column
 from tqlite.values.compact import Compact
 from tqlite.values.extents import Data, Extents, Ints
-from tqlite.values.names import check_choice, shown
+from tqlite.values.names import shown
 from tqlite.values.schema import Field
-
-Stacked = tuple[compact.Array, str]  # With the dtype that the array carries.
 
 _NUMBERS = (bool, int, float)
 _NUMBERS_A_RUN, _LISTS_A_RUN = 1 << 16, 256
-
-
-@dataclass(frozen=True)
-class Style:
-    layout: str
-    pad_value: assemble.PadValue
-    with_keys: bool
-    with_lengths: bool
-    by_tokens: bool  # Batches are made by `max_tokens`, which needs lengths.
-
-    def __post_init__(self) -> None:
-        check_choice("layout", self.layout, ("auto", *assemble.LAYOUTS))
-
-
-class Source:
-    """Values that have no layout: a batch of them is a list."""
-
-    ragged = False
-
-    def rows(self, positions: Ints) -> list[Any]:
-        raise NotImplementedError
-
-    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
-        return self.rows(positions)
-
-    def stacked(self, positions: Ints) -> Stacked | None:
-        """Its rows in one array, if all have one dtype and shape."""
-        return None
-
-    def ranges(self, positions: Ints) -> list[Ranges]:
-        """The bytes of segments that those rows need."""
-        return []
 
 
 class TagSource(Source):
@@ -102,6 +68,28 @@ class NumberSource(Source):
                 bits[-1][~is_float] = numbers[~is_float]
             except OverflowError:
                 return None
+        return cls(np.concatenate(bits), np.concatenate(kinds))
+
+    @classmethod
+    def joined(cls, sources: Sequence[Source], counts: Sequence[int]) -> "NumberSource | None":
+        """None unless all of them hold such numbers."""
+        bits, kinds = [], []
+        for source, count in zip(sources, counts, strict=True):
+            if isinstance(source, NumberSource) and source._mixed:
+                bits.append(source._mixed[0])
+                kinds.append(source._mixed[1])
+                continue
+            if isinstance(source, NumberSource):
+                numbers = source._together
+            elif isinstance(source, Shaped) and _is_plain_number(source.field):
+                numbers, _ = source.stacked(np.arange(count)) or (None, None)
+            else:
+                return None
+            assert numbers is not None
+            bits.append(
+                numbers.astype(np.int64) if numbers.dtype == bool else numbers.view(np.int64)
+            )
+            kinds.append(np.full(count, _NUMBERS.index(type(numbers[0].item())), np.int8))
         return cls(np.concatenate(bits), np.concatenate(kinds))
 
     def rows(self, positions: Ints) -> list[Any]:
@@ -202,29 +190,18 @@ class MixedSource(_FieldSource):
         return [assemble.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
-class TensorSource(_FieldSource):
+class TensorSource(_FieldSource, Shaped):
     """Rows of one dtype and ndim, whose shapes before any window are `whole`."""
 
     def __init__(
-        self,
-        selection: Selection,
-        pick: Pick,
-        access: Access,
-        field: Field,
-        whole: Compact,
-        style: Style,
+        self, selection: Selection, pick: Pick, access: Access, field: Field, whole: Compact
     ) -> None:
-        super().__init__(selection, pick, access, False)
-        self._shapes, window = whole, pick.window
+        _FieldSource.__init__(self, selection, pick, access, False)
+        shapes, window = whole, pick.window
         if window is not None:
             self._check_window(window, whole)
-            self._shapes = Compact.joined(map(window.shapes, whole.runs()))
-        self.ndim, self.ragged = len(self._shapes.least), not self._shapes.alike
-        self._field = field._replace(ndim=self.ndim)
-        extremes = np.stack([self._shapes.least, self._shapes.most])
-        self._form = assemble.choose_form(
-            self._field, extremes, style.layout, style.pad_value, selection.shapes, pick.name
-        )
+            shapes = Compact.joined(map(window.shapes, whole.runs()))
+        Shaped.__init__(self, field, shapes, selection.shapes)
         self._in_one_piece = self._stored.kind is None and (window is None or window.is_one_piece)
         self._direct: DirectRows | None = None
         self._located = False
@@ -232,20 +209,13 @@ class TensorSource(_FieldSource):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_direct": None, "_located": False}
 
-    def lengths(self, positions: Ints) -> Ints:
-        return np.ascontiguousarray(self._shapes.at(positions)[:, self._form.dimension])
-
-    def _sizes_of(self, shapes: Ints) -> Ints:
-        counts = shapes[:, 0] if self._field.ndim == 1 else shapes.prod(1)
-        return counts * self._field.itemsize
-
     def _parts(self, extents: Extents) -> Parts:
         """The bytes of each value that are delivered, if they are in one piece."""
         window, whole = self._pick.window, extents.shapes
         if window is None:
-            return Parts(None, self._sizes_of(whole))
-        starts = window.starts(whole) * whole[:, 1:].prod(1) * self._field.itemsize
-        return Parts(starts, self._sizes_of(window.shapes(whole)))
+            return Parts(None, self.sizes_of(whole))
+        starts = window.starts(whole) * whole[:, 1:].prod(1) * self.field.itemsize
+        return Parts(starts, self.sizes_of(window.shapes(whole)))
 
     def ranges(self, positions: Ints) -> list[Ranges]:
         if self._pick.window is None or not self._in_one_piece:
@@ -259,20 +229,20 @@ class TensorSource(_FieldSource):
         """Find each row in the mappings, if it is stored as it is delivered."""
         if self._in_one_piece and (mapped := self._access.lasting_mappings()):
             runs = ((extents, self._parts(extents)) for _, extents in self._stored.runs())
-            self._direct = DirectRows.of(mapped, runs, self._stored.size, self._field.itemsize)
+            self._direct = DirectRows.of(mapped, runs, self._stored.size, self.field.itemsize)
         self._located = True
 
-    def _data(self, positions: Ints, shapes: Ints) -> Data:
+    def data(self, positions: Ints, shapes: Ints) -> Data:
         if not self._located:
             self.locate()
         direct = self._direct
         if direct:
-            data = direct.copy(positions, self._sizes_of(shapes) if self.ragged else None)
+            data = direct.copy(positions, self.sizes_of(shapes) if self.ragged else None)
             if data is not None:
                 return data
         data = self._read(positions)
         if direct:
-            direct.learn(positions, self._sizes_of(shapes), data)
+            direct.learn(positions, self.sizes_of(shapes), data)
         return data
 
     def _read(self, positions: Ints) -> Data:
@@ -284,33 +254,26 @@ class TensorSource(_FieldSource):
             return reader.read(column, lambda _, data: data)
         return reader.read_parts(column, starts, sizes)
 
+    def pieces(self, positions: Ints, starts: Ints, sizes: Ints) -> Data:
+        """Of a long row, only the pages around its piece are read."""
+        if self._in_one_piece and self.sizes_of(self.shapes.most[None])[0] > checksums.LARGE:
+            [column] = self._stored.columns(positions)
+            windows, whole = self._parts(column.extents)
+            if (whole - sizes).max() > checksums.LARGE:
+                first_bytes = starts if windows is None else starts + windows
+                return self._reader(positions).read_parts(column, first_bytes, sizes)
+        return super().pieces(positions, starts, sizes)
+
     def _joined(self, rows: Iterable[Any]) -> Data:
-        return lists.joined(rows, dtypes.in_torch(self._field.dtype, self._field.itemsize)[1])
-
-    def rows(self, positions: Ints) -> list[Any]:
-        shapes = self._shapes.at(positions)
-        return assemble.tensors(self._field, shapes, self._data(positions, shapes))
-
-    def batch(self, positions: Ints, offsets: SharedOffsets) -> Any:
-        shapes = self._shapes.at(positions)
-        return self._form.build(shapes, self._data(positions, shapes), offsets)
-
-    def stacked(self, positions: Ints) -> Stacked | None:
-        if self.ragged:
-            return None
-        field, shapes = self._field, self._shapes.at(positions)
-        elements = self._data(positions, shapes).view(
-            dtypes.in_torch(field.dtype, field.itemsize)[1]
-        )
-        return elements.reshape(len(shapes), *shapes[0].tolist()), field.dtype
+        return lists.joined(rows, self.carrier)
 
 
 class ListSource(TensorSource):
     """Lists of numbers, as a tokenizer returns them, delivered as tensors."""
 
-    ranges = _FieldSource.ranges  # A window is cut from the decoded list.
+    ranges, pieces = _FieldSource.ranges, Shaped.pieces  # They are cut from the decoded list.
 
-    def _data(self, positions: Ints, shapes: Ints) -> Data:
+    def data(self, positions: Ints, shapes: Ints) -> Data:
         rows: Iterable[Any] = map(np.asarray, self._each(positions, self._objects))
         return self._joined(rows if self._pick.window is None else map(self._pick.window.of, rows))
 
@@ -323,7 +286,7 @@ def field_source(
     if any(field.is_object for field in fields):
         return _list_source(objects, selection, pick, access, style) or objects
     if len({(dtypes.element(field.dtype), field.ndim) for field in fields}) == 1:
-        source = TensorSource(selection, pick, access, fields[0], stored.shapes(), style)
+        source = TensorSource(selection, pick, access, fields[0], stored.shapes())
         source.locate()  # Before workers are forked, so that they share the result.
         return source
     mixed = MixedSource(selection, pick, access)
@@ -335,18 +298,14 @@ def field_source(
 
 
 def _is_plain_number(field: Field) -> bool:
-    return (
-        not field.is_tensor
-        and not field.ndim
-        and dtypes.element(field.dtype) in ("bool", "int64", "float64")
-    )
+    return not field.ndim and dtypes.element(field.dtype) in ("bool", "int64", "float64")
 
 
 def _list_source(
     objects: ObjectSource, selection: Selection, pick: Pick, access: Access, style: Style
 ) -> Source | None:
     """Only where tensors were asked for, since finding the lengths reads all of the field."""
-    if style.layout == "auto" and not style.by_tokens and pick.window is None:
+    if not style.needs_tensors and pick.window is None:
         return None
     survey = lists.Survey()
     # The first row alone settles it for most fields that are not such lists.
@@ -355,7 +314,7 @@ def _list_source(
     )
     if numeric and (field := survey.field(pick.path)):
         return ListSource(
-            selection, pick, access, field, Compact.of(np.array(survey.shapes, np.int64)), style
+            selection, pick, access, field, Compact.of(np.array(survey.shapes, np.int64))
         )
     if pick.window is not None:
         raise _no_window(pick)

@@ -9,7 +9,7 @@ import numpy as np
 from tqlite.catalog import reads
 from tqlite.catalog.connection import Database
 from tqlite.data import ranks
-from tqlite.data.batching import Batcher
+from tqlite.data.parts import Part
 from tqlite.data.views import Query
 from tqlite.disk import cache, prefetch
 from tqlite.disk.prefetch import Ranges
@@ -40,14 +40,14 @@ def _room(world_size: int) -> int:
     return cache.room() if world_size <= _MOST_HOSTS * ranks.on_this_host(world_size) else 0
 
 
-def start(batcher: Batcher, world_size: int) -> Sweep | None:
-    """None if the data is not worth sweeping."""
-    room, parts = _room(world_size), []
-    for rows in compact.position_runs(len(batcher.selection)):
-        parts.append(batcher.ranges(rows).in_pieces(SLACK))
-        if (room := room - parts[-1].sizes.sum()) < 0:
+def start(part: Part, world_size: int, among: int) -> Sweep | None:
+    """None if the data is not worth sweeping. It shares the cache with `among` parts in all."""
+    room, pieces = _room(world_size) // among, []
+    for rows in compact.position_runs(len(part)):
+        pieces.append(part.ranges(rows).in_pieces(SLACK))
+        if (room := room - pieces[-1].sizes.sum()) < 0:
             return None
-    return Sweep(batcher.access.directory, Ranges.concatenated(parts).in_pieces(0))
+    return Sweep(part.access.directory, Ranges.concatenated(pieces).in_pieces(0))
 
 
 @contextlib.contextmanager

@@ -166,6 +166,7 @@ class Form(NamedTuple):
     field: Field
     dimension: int = 0  # The one that a row's length is measured in.
     fill: Any = None
+    left: bool = False  # The side of the padding, in that dimension.
 
     def build(self, shapes: Ints, data: Data, offsets: SharedOffsets) -> torch.Tensor:
         field = self.field
@@ -199,11 +200,20 @@ class Form(NamedTuple):
     def _padded(self, shapes: Ints, data: Data) -> torch.Tensor:
         out = np.full((len(shapes), *shapes.max(0).tolist()), self.fill)
         if self.field.ndim == 1:
-            out[np.arange(out.shape[1]) < shapes] = data.view(out.dtype)
+            out[mask(shapes[:, 0], out.shape[1], left=self.left)] = data.view(out.dtype)
         else:
             for target, row in zip(out, arrays(self.field, shapes, data), strict=True):
-                target[tuple(map(slice, row.shape))] = row
+                place = list(map(slice, row.shape))
+                if self.left:
+                    start = target.shape[self.dimension] - row.shape[self.dimension]
+                    place[self.dimension] = slice(start, None)
+                target[tuple(place)] = row
         return from_array(out, self.field.dtype)
+
+
+def mask(lengths: Ints, width: int, *, left: bool = False) -> Array:
+    """Which elements of padded rows are their own."""
+    return np.arange(width)[:: -1 if left else 1] < lengths[:, None]
 
 
 def choose_form(
@@ -226,7 +236,7 @@ def choose_form(
     if layout == "dense":
         raise _unstackable(name or field.path, layout, "shape", "layout='jagged' or 'padded'")
     if layout == "padded":
-        return Form("padded", field, varying[0], _fill(field, name or field.path, pad_value))
+        return Form("padded", field, varying[0], fill_of(field, name or field.path, pad_value))
     return Form("jagged" if len(varying) == 1 else "strided", field, varying[0])
 
 
@@ -243,7 +253,7 @@ def _unstackable(name: FieldPath, layout: str, cause: str, remedy: str) -> Inval
     )
 
 
-def _fill(field: Field, name: FieldPath, pad_value: PadValue) -> Any:
+def fill_of(field: Field, name: FieldPath, pad_value: PadValue) -> Any:
     """The pad value of a field, as an element of the array that carries it."""
     value: Any = pad_value
     if isinstance(pad_value, Mapping):
