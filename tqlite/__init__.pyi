@@ -4,6 +4,7 @@ from tqlite.alias.launching import program_environment as program_environment
 from tqlite.buffers.buffer import Buffer as Buffer
 from tqlite.data.dataset import Dataset as Dataset
 from tqlite.data.loader import Loader as Loader
+from tqlite.data.mixing import mix as mix
 from tqlite.data.selection import Snapshot as Snapshot
 from tqlite.data.stats import LoaderStats as LoaderStats
 from tqlite.engine.info import PartitionInfo as PartitionInfo, StoreInfo as StoreInfo
