@@ -299,16 +299,39 @@ def test_an_image_keeps_all_of_its_info(store):
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "TIFF", "WEBP"])
-def test_an_image_with_frames_is_refused_or_stored_whole(store, path, kind):
+def test_an_image_with_frames_is_stored_whole_or_refused(store, kind):
     first, *others = [Image.new("RGB", (4, 4), color) for color in ("red", "blue", "white")]
     film = saved(first, kind, save_all=True, append_images=others, lossless=True)
     film.seek(1)
-    with pytest.raises(TypeError, match=r"'x'.*3 frames"):
-        store.kv_put("k", "p", {"x": film})
-    with tqlite.open(path, sign_pickles=True) as signing:
-        signing.kv_put("k", "p", {"x": film})
+    store.kv_put("k", "p", {"x": film})
     [got] = column(store, "k", "p", "x")
     assert (got.n_frames, got.convert("RGB").getpixel((0, 0))) == (3, (0, 0, 255))
+    got.paste(got.convert("L").convert(got.mode))
+    with pytest.raises(TypeError, match=r"'x'.*3 frames"):
+        store.kv_put("k", "p", {"x": got})
+
+
+def test_an_unchanged_image_keeps_its_file_and_a_changed_one_its_pixels(store, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (8, 8, 3), np.uint8)
+    Image.fromarray(noise).resize((200, 100)).save(file := tmp_path / "a.jpg")
+    changes = {
+        "opened": lambda image: None,
+        "decoded": lambda image: image.load(),
+        "drawn on": lambda image: image.putpixel((0, 0), (1, 2, 3)),
+        "drafted": lambda image: image.draft("L", (50, 25)),
+        "noted": lambda image: image.info.update(label=3),
+    }
+    for key, change in changes.items():
+        with Image.open(file) as image:
+            change(image)
+            store.kv_put(key, "p", {"x": image})
+            [got] = column(store, key, "p", "x")
+            assert (got.mode, got.info, got.tobytes()) == (image.mode, image.info, image.tobytes())
+    store.kv_put("put again", "p", {"x": column(store, "opened", "p", "x")[0]})
+    kept = [each.key for each in store.scan("p") if each.fields["x"].data == file.read_bytes()]
+    assert kept == ["opened", "decoded", "put again"]
+    with pytest.raises(ValueError, match=r"'x'.*cannot be decoded"):
+        store.kv_put("cut", "p", {"x": Image.open(io.BytesIO(file.read_bytes()[:-500]))})
 
 
 def test_everyday_values_in_tags_come_back_equal(store):

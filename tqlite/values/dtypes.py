@@ -202,13 +202,17 @@ def itemsizes_of(dtype: str) -> Sequence[int]:
 
 
 def from_real(values: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> RawTensor:
-    """The reverse of `as_real` and `to_array`. A `ValueError` for integers that would change."""
+    """The reverse of `as_real` and `to_array`. Floats are rounded; any other change of a number is
+    a `ValueError`."""
     name = element(dtype)
     part = np.zeros(0, wide(dtype, itemsize)).real.dtype
+    given = (values if isinstance(values, np.ndarray) else np.array(values, object)).ravel()
+    if given.dtype == object and not set(map(type, given)) <= {bool, int, float}:
+        raise ValueError("the values are not all numbers")
     with np.errstate(over="ignore", invalid="ignore"):
-        flat = np.array(values, part).ravel()
-    if part.kind != "f" and flat.tolist() != np.array(values, object).ravel().tolist():
-        raise ValueError(f"the values are not all {name}")
+        flat = given.astype(part, copy=False)
+    if part.kind != "f" and flat is not given and (changed := flat != given).any():
+        raise ValueError(f"the values are not all {name}: one is {given[changed][0]}")
     if name == "bfloat16":
         words = flat.view(np.uint32)
         nearest_even = (words + 0x7FFF + (words >> 16 & 1)) >> 16
@@ -220,6 +224,10 @@ def from_real(values: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> R
         flat = order[table[order].searchsorted(words).clip(max=255)].astype(np.uint8)
     elif name == "complex32":
         flat = flat.astype(np.float16)
+    if part.kind == "f" and flat is not given:
+        lost = ~np.isfinite(as_real(widened(dtype, itemsize, flat.view(np.uint8))).ravel())
+        if len(large := given[lost][np.isfinite(given[lost].astype(float))]):
+            raise ValueError(f"{large[0]} is too large for {name}")
     if min(shape, default=0) < 0 or flat.nbytes != itemsize * math.prod(shape):
         raise ValueError(f"the values do not fit the shape {list(shape)} and dtype {name}")
     return RawTensor(dtype, itemsize, tuple(shape), flat.view(np.uint8))

@@ -2,31 +2,48 @@
 
 import io
 import numbers
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tqlite.errors import InvalidInputError
 
 if TYPE_CHECKING:
     import PIL.Image
 
 
+# The formats whose files are kept, each with the decoder that opens it. No other is ever run.
+FORMATS = {name: name for name in ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")}
+FORMATS["MPO"] = "JPEG"
+
+
 @dataclass(frozen=True)
 class RawImage:
-    """A PIL image without PIL, as a scan gives it. `palette` is None or its mode and its bytes."""
+    """A PIL image without PIL, as a scan gives it. With a `format`, `data` is its file, which was
+    at that `frame`. Otherwise it is its pixels, and `palette` None or its mode and its bytes."""
 
     mode: str
     size: tuple[int, int]
     data: bytes
-    palette: tuple[str, bytes] | None
-    info: dict[str, Any]
+    palette: tuple[str, bytes] | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    format: str | None = None
+    frame: int = 0
 
     def __repr__(self) -> str:
         return f"<image {self.mode} {self.size[0]}x{self.size[1]}>"
 
     def open(self) -> "PIL.Image.Image":
-        """The `PIL.Image.Image`."""
+        """The `PIL.Image.Image`, decoded."""
         from PIL import Image
 
+        if self.format:
+            image = _opened(self.data, self.frame)
+            image.load()
+            vars(image)["_tqlite_file"] = self.data  # So that it can be put again as it is.
+            return image
         image = Image.frombytes(self.mode, self.size, self.data)
         if self.palette:
             image.putpalette(self.palette[1], self.palette[0])
@@ -64,34 +81,63 @@ def _builtin(value: Any) -> Any:
     return float(value) if isinstance(value, numbers.Rational) else value
 
 
-class AllFrames:
-    """Pickles as the file of an image with several frames. PIL's own pickle keeps only one."""
-
-    def __init__(self, image: Any) -> None:
-        self._image = image
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        frame, pixels = self._image.tell(), self._image.tobytes()
-        data = self._file_bytes()
-        if _at_frame(data, frame).tobytes() != pixels:
-            raise TypeError("one of its frames was changed in memory; store a list of the frames")
-        return _at_frame, (data, frame)
-
-    def _file_bytes(self) -> bytes:
-        file = getattr(self._image, "_fp", None)
-        if file is None:  # WebP and AVIF hand their file to a decoder, and do not keep it.
-            file = io.BytesIO()
-            self._image.save(file, self._image.format, save_all=True, lossless=True)
-        position = file.tell()
-        file.seek(0)
-        data = file.read()
-        file.seek(position)
-        return data
-
-
-def _at_frame(data: bytes, frame: int) -> Any:
+def _opened(data: bytes, frame: int = 0) -> "PIL.Image.Image":
     from PIL import Image
 
-    image = Image.open(io.BytesIO(data))
-    image.seek(frame)
+    Image.init()
+    decoders = [name for name in FORMATS if name in Image.OPEN]
+    image = Image.open(io.BytesIO(data), formats=decoders)
+    if frame:
+        image.seek(frame)
     return image
+
+
+def of_file(data: bytes, frame: int = 0) -> RawImage:
+    """It is decoded once, as cheaply as can be, so that a broken file is refused now."""
+    try:
+        image = _opened(data, frame)
+        described = RawImage(image.mode, image.size, data, format=image.format, frame=frame)
+        image.draft(None, (1, 1))
+        image.load()
+    except ImportError as error:
+        raise ImportError("this needs Pillow; install tqlite with its extra [images]") from error
+    except Exception as error:  # Decoders raise all kinds.
+        cause = "its format is none of " + ", ".join(FORMATS) if "identify" in str(error) else error
+        raise InvalidInputError(f"the image cannot be decoded: {cause}") from None
+    return described
+
+
+def as_its_file(image: Any) -> RawImage | None:
+    """None unless the file that it came from is at hand, and still gives this very image."""
+    try:
+        data = _file_of(image) if image.format in FORMATS else None
+        if data is None:
+            return None
+        original, is_decoded = _opened(data, image.tell()), not getattr(image, "tile", None)
+        if is_decoded and _contents(original) != _contents(image):
+            return None
+        if (original.mode, original.size, original.info) != (image.mode, image.size, image.info):
+            return None
+    except (OSError, ValueError, EOFError):
+        return None
+    if is_decoded:
+        return RawImage(image.mode, image.size, data, format=image.format, frame=image.tell())
+    return of_file(data, image.tell())
+
+
+def _contents(image: Any) -> tuple[bytes, Any]:
+    return image.tobytes(), image.palette and image.getpalette(None)
+
+
+def _file_of(image: Any) -> bytes | None:
+    if data := vars(image).get("_tqlite_file"):
+        return data  # type: ignore[no-any-return]
+    for file in (vars(image).get("fp"), vars(image).get("_fp")):
+        if isinstance(file, io.IOBase) and not file.closed:
+            position = file.tell()
+            file.seek(0)
+            data = file.read()  # type: ignore[attr-defined]
+            file.seek(position)
+            return data  # type: ignore[no-any-return]
+    name = getattr(image, "filename", None)
+    return Path(os.fsdecode(name)).read_bytes() if name and os.path.isfile(name) else None

@@ -13,7 +13,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.errors import DamagedError, InvalidInputError, PickleNotAllowedError, TqliteError
+from tqlite.errors import (
+    DamagedError,
+    InvalidInputError,
+    InvalidTypeError,
+    PickleNotAllowedError,
+    TqliteError,
+)
 from tqlite.values import images, pickles, standard
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.extents import Bytes
@@ -135,6 +141,9 @@ class Encoder:
             return self._node(raw, depth)
         if type(raw) is RawTensor:
             return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._blob(raw.data))
+        if type(raw) is RawImage and raw.format:
+            described = raw.format, raw.frame, raw.mode, raw.size
+            return self._marked("image file", *described, self._blob(raw.data))
         if type(raw) is RawImage:
             extras = self._node([raw.palette, raw.info], depth)
             return self._marked("image", raw.mode, raw.size, self._blob(raw.data), extras)
@@ -146,17 +155,17 @@ class Encoder:
             return known
         if not images.is_image(value):
             return self._pickled(value)
-        if images.frame_count(value) == 1:
-            return images.raw(value)
-        if self.pickling == "refused":
-            raise PickleNotAllowedError(
-                f"this image has {images.frame_count(value)} frames; store its file's bytes, a "
-                "list of its frames, or image.copy() for the current one"
+        if file := images.as_its_file(value):
+            return file
+        if images.frame_count(value) > 1:
+            raise InvalidTypeError(
+                f"this image has {images.frame_count(value)} frames, and was changed or its file "
+                "is gone; store a list of its frames, or image.copy() for the current one"
             )
-        return self._pickled(images.AllFrames(value), pickles.type_name(value))
+        return images.raw(value)
 
-    def _pickled(self, value: Any, name: str | None = None) -> Pickled:
-        name = name or pickles.type_name(value)
+    def _pickled(self, value: Any) -> Pickled:
+        name = pickles.type_name(value)
         if self.pickling == "refused":
             raise PickleNotAllowedError(
                 f"a {name} can only be stored by pickle; open the store with sign_pickles=True, "
@@ -263,6 +272,17 @@ def _image(blobs: memoryview, mode: str, size: Any, span: Any, extras: Any) -> R
     return RawImage(str.__str__(mode), (width, height), data, extras[0], dict(extras[1]))
 
 
+def _image_file(
+    blobs: memoryview, format: str, frame: int, mode: str, size: Any, span: Any
+) -> RawImage:
+    width, height = size
+    _count([frame, width, height])
+    if format not in images.FORMATS:
+        raise ValueError("an unknown format of image")
+    data = bytes(_cut(blobs, span))
+    return RawImage(str.__str__(mode), (width, height), data, format=format, frame=frame)
+
+
 def _pickle(blobs: memoryview, name: str, span: Any, *signature: str) -> Pickled:
     return Pickled(str.__str__(name), bytes(_cut(blobs, span)), *map(str.__str__, signature))
 
@@ -275,5 +295,6 @@ _KINDS: dict[str, Callable[..., Any]] = {
     "objects": _objects,
     "tensor": _tensor,
     "image": _image,
+    "image file": _image_file,
     "pickle": _pickle,
 }

@@ -103,6 +103,11 @@ def plain_tag(tag: Tag) -> Tag:
     return plain(tag) if type(tag) is Extended else tag
 
 
+def name_text(name: Any) -> str:
+    """A dict's key as JSON holds it."""
+    return name if isinstance(name, str) else to_json(plain(name))
+
+
 def plain(value: Any) -> Any:
     """The value as JSON holds it. Numbers are exact."""
     if isinstance(value, RawTensor):
@@ -110,8 +115,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, Mapping):
-        names = [name if isinstance(name, str) else to_json(plain(name)) for name in value]
-        return dict(zip(names, map(plain, value.values()), strict=True))
+        return {name_text(name): plain(item) for name, item in value.items()}
     if isinstance(value, _COLLECTIONS):
         return [plain(item) for item in value]
     if isinstance(value, bytes | bytearray):
