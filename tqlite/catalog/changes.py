@@ -46,6 +46,8 @@ class Terms(NamedTuple):
     # The tags that the put's were made from. Names that they have lost go; after None, all do.
     tags_read: Sequence[str | None] | None = None
     replacing_refused: str | None = None  # No stored field is replaced, and this is the advice.
+    counts_replaced: bool = False  # In `Changes.replaced`. A changed tag is then replaced too.
+    only_existing: bool = False  # The keys that have no sample are left out.
     kept: bool = False  # They are added as kept samples, beside any live ones with their keys.
     stamps: Sequence[Stamps] = ()  # Those that they had in another store.
     repeats: Sequence[sharing.Repeat] = ()  # The values that were not written again.
@@ -70,6 +72,7 @@ class Changes:
         self.next_segment = self.state.next_segment
         self.unsynced_since = self.state.unsynced_since
         self.ledger = self._new_ledger()
+        self.replaced = 0
 
     def _new_ledger(self) -> Ledger:
         return Ledger(self.version, counts_sharing=sharing.is_used(self.db))
@@ -106,7 +109,11 @@ class Changes:
         self.ledger.declare_schemas(self.db)
         partition = shapes.add(self.db, partition, seen)
         old = Batch(partition) if terms.kept else reads.by_keys(self.db, partition, batch.keys)
-        _check_terms(old, batch, terms)
+        self.replaced += _check_terms(old, batch, terms)
+        if terms.only_existing:
+            batch = batch.where(map(set(old.keys).__contains__, batch.keys))
+            if not batch:
+                return batch
         if terms.repeats:
             self.ledger.repeat(self.db, terms.repeats)
         first = partition.first_row + self.next_sample
@@ -287,18 +294,30 @@ class Changes:
             self.db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, json.dumps(body)))
 
 
-def _check_terms(old: Batch, new: Batch, terms: Terms) -> None:
+def _check_terms(old: Batch, new: Batch, terms: Terms) -> int:
+    """Returns how many samples lose something, if that is to be counted."""
     name = old.partition.name
     if terms.ids is not None and old.ids != list(terms.ids):
         raise stale(name, sorted(set(terms.ids) - set(old.ids)))
-    if terms.replacing_refused and old:
-        new_schemas = dict(zip(new.keys, new.schemas, strict=True))
-        for key, schema in zip(old.keys, old.schemas, strict=True):
-            if shared := sorted(schema.names & new_schemas[key].names):
-                raise AlreadyExistsError(
-                    f"key {brief(key)} of partition {brief(name)} has fields {listed(shared)} "
-                    f"already; {terms.replacing_refused}"
-                )
+    if not old or not (terms.replacing_refused or terms.counts_replaced):
+        return 0
+    new_rows, count = dict(zip(new.keys, zip(new.schemas, new.tags, strict=True), strict=True)), 0
+    for key, schema, tag in zip(old.keys, old.schemas, old.tags, strict=True):
+        new_schema, new_tag = new_rows[key]
+        what, lost = "fields", sorted(schema.names & new_schema.names)
+        if terms.counts_replaced and not lost:
+            shared = sorted(tag.keys() & new_tag.keys())
+            what, lost = (
+                "other values of the tags",
+                [n for n in shared if repr(tag[n]) != repr(new_tag[n])],
+            )
+        if lost and terms.replacing_refused:
+            raise AlreadyExistsError(
+                f"key {brief(key)} of partition {brief(name)} has {what} {listed(lost)} already; "
+                f"{terms.replacing_refused}"
+            )
+        count += bool(lost)
+    return count
 
 
 def _merged(old: Batch, new: Batch, terms: Terms) -> Batch:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tqlite import crashpoints
 from tqlite.catalog.changes import USUAL, Changes, Terms
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
 
 Committed = Callable[[Batch], object]  # Sees the samples as a put leaves them, in its transaction.
+
+
+class Streamed(NamedTuple):
+    samples: int
+    replaced: int
 
 
 def sync(lease: Lease) -> None:
@@ -122,7 +127,7 @@ class Committer:
         for pending, outcome in zip(wanted, outcomes, strict=True):
             pending.outcome = outcome
 
-    def put_stream(self, puts: Iterable[Put], *, durable: bool, each: Committed) -> int:
+    def put_stream(self, puts: Iterable[Put], *, durable: bool, each: Committed) -> Streamed:
         """The rows wait in an unnamed file, which only this process has, until all are written."""
         engine, lease = self._engine, Lease()
         durable = durable or engine.host.shared
@@ -137,16 +142,16 @@ class Committer:
                 if durable:
                     sync(lease)
 
-                def change(changes: Changes) -> None:
+                def change(changes: Changes) -> Streamed:
                     record(changes, lease, synced=durable)
                     spool.seek(0)
                     for _ in sizes:
                         calls.check()
                         each(changes.put(*pickle.load(spool)))
                     calls.commit_point()
+                    return Streamed(sum(sizes), changes.replaced)
 
-                engine.commit(change, durable=durable)
-            return sum(sizes)
+                return engine.commit(change, durable=durable)
         finally:
             engine.appender.release(lease, used=all_written)
 

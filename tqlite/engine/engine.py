@@ -24,7 +24,7 @@ from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.mutex import Mutex
 from tqlite.disk.reader import Reader
 from tqlite.engine import buffer_files, directory, process, recovery, upgrade
-from tqlite.engine.committer import Committed, Committer
+from tqlite.engine.committer import Committed, Committer, Streamed
 from tqlite.engine.hosts import Host
 from tqlite.engine.put import Put
 from tqlite.engine.repeats import Recent
@@ -172,7 +172,7 @@ class Handle:
         return outcomes
 
     @calls.shielded
-    def put_stream(self, puts: Iterable[Put], each: Committed = lambda batch: None) -> int:
+    def put_stream(self, puts: Iterable[Put], each: Committed = lambda batch: None) -> Streamed:
         """Commit any number of puts as one, in bounded memory, and count their samples."""
         engine = self.writer()
         try:

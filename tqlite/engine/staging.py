@@ -51,7 +51,7 @@ def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
     if writer.repeats:
         terms = terms._replace(repeats=list({each.value.repeat for each in writer.repeats}))
         written += map(_Repeat.written, writer.repeats)
-    schemas, rows = _packed(written, count, in_order=not writer.repeats)
+    schemas, rows = _packed(written, count, in_order=not writer.repeats and writer.in_order)
     tags = put.tags or [{} for _ in range(count)]
     batch = Batch(Partition(0, put.partition), count, (), put.keys, texts, schemas, rows, tags=tags)
     return Staged(batch, seen, terms)
@@ -90,8 +90,11 @@ class _Writer:
         self._held = 0
         self.written: list[_Written] = []
         self.repeats: list[_Repeat] = []
+        self.in_order, self._last_rows = True, dict[Field, int]()
 
     def add(self, block: Block) -> None:
+        self.in_order &= block.rows[0] > self._last_rows.get(block.field, -1)
+        self._last_rows[block.field] = block.rows[-1]
         size, waiting = sum(map(len, block.data)), _Waiting(block, {}, {})
         if size > LARGE and max(block.sizes) > LARGE:
             waiting = self._without_repeats(block)
