@@ -1,153 +1,106 @@
-"""What JSON Lines and Parquet share: restoring exact values, and making samples of users' rows."""
+"""What exports in JSON Lines and Parquet share: values as people read them, and exactly."""
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tqlite.errors import DamagedError, InvalidInputError, UsageError, brief, listed
+from tqlite.errors import DamagedError, brief
 from tqlite.values import dtypes, objects, tags
-from tqlite.values.dtypes import NUMERIC, OBJECT, RawTensor
-from tqlite.values.names import FieldPath, check_name, check_names
-from tqlite.values.sample import Sample
+from tqlite.values.dtypes import OBJECT, RawTensor
+from tqlite.values.names import FieldPath, check_names
+from tqlite.values.sample import name_text, plain, to_json
+from tqlite.values.schema import Field
 from tqlite.values.stamps import Stamps
-
-Placed = Iterator[tuple[str, Sample]]  # Each sample, after its place in the source.
 
 # What goes wrong with one row of a file. The caller adds which row it was.
 ROW_ERRORS = (ValueError, TypeError, LookupError, OverflowError, RecursionError, DamagedError)
 
-DTYPES = sorted({name for name in NUMERIC if "complex" not in name} | {"bfloat16"})
+
+def exact_text(value: Any) -> str:
+    return base64.b64encode(objects.Encoder().encode(value)).decode()
 
 
-def type_of(path: FieldPath, value: Any) -> dict[str, Any]:
-    """What a value's readable form leaves out."""
-    if isinstance(value, RawTensor):
-        return {
-            "name": path,
-            "dtype": value.dtype,
-            "itemsize": value.itemsize,
-            "shape": value.shape,
-        }
-    encoded = b"" if type(value) is str else objects.Encoder().encode(value)
-    exact = {"data": base64.b64encode(encoded).decode()} if encoded[:1] == b"x" else {}
-    return {"name": path, "dtype": OBJECT, **exact}
+def from_exact_text(text: str) -> Any:
+    return objects.decode([memoryview(base64.b64decode(text))])[0]
 
 
-def restored(described: Mapping[str, Any], readable: Any) -> tuple[FieldPath, Any]:
-    path = tuple(check_names(described["name"], "field name"))
-    if not path:
+def field_of(path: Any, dtype: str, itemsize: Any, ndim: Any) -> Field:
+    """From what a file says."""
+    checked: FieldPath = tuple(check_names(path, "field name"))
+    if not checked:
         raise ValueError("a field has no name")
-    if described["dtype"] == OBJECT:
-        if "data" not in described:
-            return path, readable
-        return path, objects.decode([memoryview(base64.b64decode(described["data"]))])[0]
-    dtype, itemsize, shape = described["dtype"], described["itemsize"], described["shape"]
+    if dtype == OBJECT:
+        return Field(checked, OBJECT, 1, 1)
     if type(itemsize) is not int or itemsize not in dtypes.itemsizes_of(dtype):
-        raise ValueError(f"field {path[-1]!r} has an itemsize that is not that of {brief(dtype)}")
-    if len(shape) > 64 or any(type(length) is not int or length >= 1 << 48 for length in shape):
-        raise ValueError(f"field {path[-1]!r} has a bad shape")
-    return path, dtypes.from_real(readable, dtype, itemsize, shape)
+        raise ValueError(
+            f"field {checked[-1]!r} has an itemsize that is not that of {brief(dtype)}"
+        )
+    if type(ndim) is not int or not 0 <= ndim <= 64:
+        raise ValueError(f"field {checked[-1]!r} has a bad shape")
+    return Field(checked, dtype, itemsize, ndim)
 
 
-def checked(
-    partition: Any,
-    key: Any,
-    tag: Any,
-    fields: dict[FieldPath, Any],
-    cleared: Any = False,
-    stamps: Any = (),
-) -> Sample:
-    """Refused here, where the row's number is known, rather than in the put."""
-    encoder = objects.Encoder()
-    for value in fields.values():
-        if not isinstance(value, RawTensor | str):
-            encoder.encode(value)
-    if type(tag) is not tags.Extended:
-        [tag] = tags.normalise([tag])
-    tags.encode([tag])
-    if not all(type(stamp) is int and 0 <= stamp < 1 << 63 for stamp in stamps):
-        raise ValueError(f"its stamps must be whole numbers, not {brief(stamps)}")
-    names = check_name(partition, "partition"), check_name(key, "key")
-    return Sample(*names, tag, fields, cleared is True, _stamps=Stamps(*stamps))
+def stamps_of(numbers: Any) -> Stamps:
+    if not all(type(number) is int and 0 <= number < 1 << 63 for number in numbers):
+        raise ValueError(f"its times and attempt must be whole numbers, not {brief(numbers)}")
+    return Stamps(*numbers)
 
 
-@dataclass(frozen=True)
-class Importing:
-    """The options of `Store.import_from`."""
+def as_field(field: Field, readable: Any, shape: Any = None) -> Any:
+    """In the field's dtype if it fits, and otherwise as it was edited. An empty one has `shape`."""
+    if field.is_object:
+        return readable
+    try:
+        own = np.shape(readable)
+        own = own[:-1] if "complex" in field.dtype and 0 not in own else own
+        if 0 in own and shape and 0 in shape and max(shape) < 1 << 48:
+            own = shape
+        return dtypes.from_real(readable, field.dtype, field.itemsize, own)
+    except (ValueError, TypeError, OverflowError):
+        array = np.asarray(readable, object)
+        numbers = readable is not None and set(map(type, array.flat)) <= {int, float}
+        return dtypes.raw_array(array.astype(np.float64)) if numbers else readable
 
-    partition: str | None
-    key: str | None
-    tags: Sequence[str]
-    dtypes: Mapping[str, str]
 
-    def __post_init__(self) -> None:
-        for name, dtype in self.dtypes.items():
-            if dtype not in DTYPES:
-                raise UsageError(
-                    f"the dtype of column {brief(name)} must be one of {', '.join(DTYPES)}, not "
-                    f"{brief(dtype)}"
-                )
+def is_unedited(cell: Any, exact: Any, readable: Any = plain) -> bool:
+    """Whether a cell is what an export makes of that value, though pandas may have held it."""
+    shown = readable(exact)
+    return cell == to_json(plain(exact)) or _resembles(cell, shown)
 
-    def key_column(self, path: str, columns: Sequence[str]) -> str | None:
-        """Check the options against a user's file, and return the column of keys if it has one."""
-        if self.partition is None:
-            raise InvalidInputError(
-                f"{path} is not one of tqlite's exports, so say where its rows go with partition= "
-                "(--partition in a shell)"
-            )
-        asked = [*self.tags, *self.dtypes, *([] if self.key is None else [self.key])]
-        if missing := [name for name in asked if name not in columns]:
-            raise InvalidInputError(
-                f"{path} has no column {listed(missing)}; there are: {listed(columns, 30)}"
-            )
-        return "key" if self.key is None and "key" in columns else self.key
 
-    def check_unused(self, path: str) -> None:
-        if self.key is not None or self.tags or self.dtypes:
-            raise InvalidInputError(
-                f"{path} was written by tqlite, and has its own keys, tags and dtypes; leave out "
-                "key=, tags= and dtypes= (--key, --tag and --dtype in a shell)"
-            )
+def _resembles(cell: Any, shown: Any) -> bool:
+    if isinstance(cell, dict) and isinstance(shown, dict):
+        return all(
+            _resembles(cell.get(name), shown.get(name)) for name in cell.keys() | shown.keys()
+        )
+    if isinstance(cell, list) and isinstance(shown, list):
+        return len(cell) == len(shown) and all(map(_resembles, cell, shown))
+    if isinstance(cell, float) and isinstance(shown, int) and abs(shown) < 1 << 1023:
+        return cell == float(shown)
+    if isinstance(cell, bytes) and isinstance(shown, str):
+        return cell == shown.encode(errors="replace")
+    return cell == shown or all(each is None or each != each for each in (cell, shown))
 
-    def moved(self, path: str, samples: Iterable[Sample]) -> Placed:
-        """A store's samples, in the partition that they go to."""
-        self.check_unused(path)
-        for sample in samples:
-            place = f"partition {sample.partition!r}"
-            sample.partition = sample.partition if self.partition is None else self.partition
-            yield place, sample
 
-    def sample(self, row: dict[str, Any], index: int, key_column: str | None) -> Sample:
-        """From a user's row, whose numbers are arrays already. A null field is left out."""
-        key = index if key_column is None else row.get(key_column)
-        if type(key) not in (str, int):
-            raise ValueError(
-                f"its key, in column {key_column!r}, must be text or a whole number, not "
-                f"{brief(key)}"
-            )
-        tag = {name: row[name] for name in self.tags if name in row}
-        values = {
-            name: value
-            for name, value in row.items()
-            if name != key_column and name not in self.tags and value is not None
-        }
-        fields: dict[FieldPath, Any] = {
-            (check_name(name, "column"),): self._typed(name, value)
-            for name, value in values.items()
-        }
-        return checked(self.partition, str(key), tag, fields)
+def edited_tag(cells: Mapping[str, Any], exact: Any, readable: Any = plain) -> tags.Tag:
+    """From the readable values of a tag, and the exact form that it had when it was exported."""
+    original = tags.from_json(exact)
+    tag, edited = {}, {text: cell for text, cell in cells.items() if cell is not None}
+    for name, value in original.items():
+        if (text := name_text(name)) in cells and is_unedited(cells[text], value, readable):
+            tag[name] = value
+            edited.pop(text, None)
+    is_unchanged = len(tag) == len(original) and not edited
+    tag |= edited
+    if type(original) is tags.Extended:
+        return original if is_unchanged else tags.normalise([tag], objects.Encoder().encode)[0]
+    return tags.normalise([tag])[0]
 
-    def _typed(self, name: str, value: Any) -> Any:
-        if name not in self.dtypes:
-            return dtypes.raw_array(value) if isinstance(value, np.ndarray) else value
-        if not isinstance(value, np.ndarray):
-            raise ValueError(
-                f"column {name!r} does not hold only numbers in one "
-                "number of dimensions, so it takes no dtype"
-            )
-        dtype = self.dtypes[name]
-        [itemsize] = dtypes.itemsizes_of(dtype)
-        return dtypes.from_real(value, dtype, itemsize, value.shape)
+
+def is_exact(value: Any) -> bool:
+    """Whether its JSON is all there is to it."""
+    return type(value) is str or (
+        not isinstance(value, RawTensor) and objects.Encoder().parts(value)[0][:1] == b"j"
+    )
