@@ -4,7 +4,7 @@ import itertools
 import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from tqlite.catalog.copying import Scratch
 from tqlite.disk.locks import Pin
 from tqlite.disk.reader import Reader
 from tqlite.engine import clearing, waiting
+from tqlite.engine.compaction import Progress
 from tqlite.engine.engine import Handle
 from tqlite.engine.reading import ValueReader, raw_values
 from tqlite.errors import ClosedError, FieldNotFoundError, brief, listed
-from tqlite.formats import tensor_files, transport
+from tqlite.formats import jsonl, tensor_files, transport
 from tqlite.values import dtypes, tags
 from tqlite.values.batch import ID_BITS, Batch, Partition
 from tqlite.values.extents import slices
@@ -151,9 +152,28 @@ class Scan:
     def batches(self) -> Iterator[list[Sample]]:
         """The samples in lists of a few megabytes."""
         paths = self._paths(self._wanted.fields)
+        return (_samples(self._reader, piece, paths) for piece, _ in self._pieces())
+
+    def _pieces(self) -> Iterator[tuple[Batch, ValueReader]]:
+        paths = self._paths(self._wanted.fields)
         for page in self._pages():
             for piece in pieces(page, paths):
-                yield _samples(self._reader, piece, paths)
+                yield piece, ValueReader.of(self._reader, piece, unmapped=True)
+
+    def _write(self, file: IO[bytes], format: transport.Format, progress: Progress) -> int:
+        """Export it to a file, and count the samples."""
+        paths, passes = self._paths(self._wanted.fields), 1 if format == "jsonl" else 2
+        counted = _Counted(self._pieces, passes * self._total, progress)
+        if format == "jsonl":
+            jsonl.write(file, (_samples(self._reader, piece, paths) for piece, _ in counted()))
+        else:
+            transport.needing_arrow("parquet").write(file, counted, paths)
+        return counted.count // passes
+
+    def _with_progress(self, progress: Progress) -> Iterator[Sample]:
+        paths = self._paths(self._wanted.fields)
+        counted = _Counted(self._pieces, self._total, progress)
+        return (each for piece, _ in counted() for each in _samples(self._reader, piece, paths))
 
     def __iter__(self) -> Iterator[Sample]:
         return itertools.chain.from_iterable(self.batches())
@@ -176,7 +196,9 @@ class Scan:
         return tensor_files.save(os.fspath(path), self, replace=replace)
 
     def _arrow_reader(self) -> "pyarrow.RecordBatchReader":
-        return transport.module_of("parquet").arrow_reader(self.batches)
+        return transport.needing_arrow("parquet").arrow_reader(
+            self._pieces, self._paths(self._wanted.fields)
+        )
 
     def to_arrow(self) -> "pyarrow.Table":
         """One table, with the columns of a Parquet export."""
@@ -199,6 +221,24 @@ class Scan:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _Counted:
+    """Pieces that can be gone through again, with how many samples all passes have had."""
+
+    def __init__(
+        self,
+        pieces: Callable[[], Iterator[tuple[Batch, ValueReader]]],
+        total: int,
+        progress: Progress,
+    ) -> None:
+        self._pieces, self._total, self._progress, self.count = pieces, total, progress, 0
+
+    def __call__(self) -> Iterator[tuple[Batch, ValueReader]]:
+        for piece, reader in self._pieces():
+            yield piece, reader
+            self.count += len(piece)
+            self._progress(self.count, self._total)
 
 
 def follow(handle: Handle, name: str, wanted: Wanted) -> Iterator[list[Sample]]:

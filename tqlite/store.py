@@ -1,12 +1,14 @@
 """`Store`: the interface that users call. The work is done in the layers below."""
 
+import builtins
 import contextlib
 import functools
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tqlite import asynchronous, listing, scan, stats
 from tqlite.catalog import reads
@@ -17,8 +19,8 @@ from tqlite.engine.engine import Compression, Handle, Options, compression_setti
 from tqlite.engine.info import PartitionInfo, StoreInfo
 from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, UsageError, listed
-from tqlite.formats import records, stores, transport
-from tqlite.formats.transport import Format
+from tqlite.formats import importing, stores, transport, users
+from tqlite.formats.transport import Format, SourceFormat
 from tqlite.meta import KVBatchMeta, of_batch
 from tqlite.queues import claim, consumers, endings, status
 from tqlite.queues.claim import Claim
@@ -154,6 +156,10 @@ def prepared_put(
 
         columns = parse(columns, count, parser)
     return Put(put.partition, put.keys, put.tags, encode.blocks(columns, handle.options.pickling))
+
+
+def _quietly(done: int, total: int) -> None:
+    pass
 
 
 def _partition(name: str) -> str:
@@ -487,60 +493,64 @@ class Store:
         """Write samples to a .jsonl or .parquet file, or merge them into a store, and count them.
 
         They are chosen as in `scan`. The `format` goes by the name's ending, and is "store" for
-        none. A file that exists, or a key that the other store has, is an error unless `replace`.
-        `progress` is called with how much is done, and how much there is.
+        none; "-" is standard output. A file that exists, or a key that the other store has, is an
+        error unless `replace`. `progress` is called with how much is done, and how much there is.
         """
-        path = self._other_path(target)
+        path, progress = self._other_path(target), progress or _quietly
         format = transport.format_of(path, format)
         with self.scan(partition, where=where, fields=fields, cleared=cleared) as samples:
-            batches = transport.Counted(samples.batches, samples._total, progress)
             if format == "store":
                 with creating(path) as other:
-                    refusal = None if replace else stores.NO_REPLACING
-                    return stores.put_all(other._handle, batches.samples(), refusal)
-            with files.new_file(path, replace=replace) as draft:
-                transport.module_of(format).write(draft, batches)
-            return batches.count
+                    return stores.put_all(
+                        other._handle, samples._with_progress(progress), replace=replace
+                    )
+            if path == transport.STANDARD_STREAM:
+                sys.stdout.flush()
+                return samples._write(sys.stdout.buffer, format, progress)
+            with files.new_file(path, replace=replace) as draft, builtins.open(draft, "wb") as file:
+                return samples._write(file, format, progress)
 
     def import_from(
         self,
-        source: StorePath,
+        source: Any,
         partition: str | None = None,
         *,
         key: str | None = None,
         tags: Keys = (),
         dtypes: "Mapping[str, str | torch.dtype] | None" = None,
-        format: Format | None = None,
+        format: SourceFormat | None = None,
         replace: bool = False,
         progress: Progress | None = None,
     ) -> int:
-        """Put the samples of an export, a store, or any JSON Lines or Parquet file, and count them.
+        """Put the rows of files, folders, patterns, stores or Arrow streams, and count them.
 
-        All arrive or none. A key that this store has is an error, unless `replace`. The rows of
-        your own file go to `partition`. Their keys are in the column `key` ("key" by default), or
-        else are their numbers, which never replace a sample. The columns in `tags` become tags,
-        and columns of numbers tensors, of the `dtypes` given by column.
+        `source` is a path, a Hugging Face dataset, an Arrow stream such as a DataFrame, or a list
+        of those. Files are JSON, CSV, Parquet, Arrow or images. All rows arrive or none, and no
+        stored field is replaced unless `replace`. Your own rows go to `partition`. Their keys are
+        in the column `key` ("key" by default), or else are their numbers. The columns in `tags`
+        become tags, and columns of numbers tensors, of the `dtypes` given by column.
+
+        >>> store.import_from("shards/*.parquet", "train", key="id", tags="language")
         """
-        path = self._other_path(source)
-        os.stat(path)
-        format, progress = transport.format_of(path, format), progress or (lambda done, total: None)
-        importing = records.Importing(
+        if format is not None:
+            check_choice("format", format, get_args(SourceFormat))
+        options = users.Options(
             None if partition is None else _partition(partition),
             key,
             check_names(tags, "column"),
             {column: name_of(dtype) for column, dtype in (dtypes or {}).items()},
+            replace,
         )
-        refusal = None if replace else stores.NO_REPLACING
-        with contextlib.ExitStack() as stack:
-            if format == "store":
-                other = stack.enter_context(open(path, readonly=True))
-                samples = stack.enter_context(other.scan(cleared=True))
-                batches = transport.Counted(samples.batches, samples._total, progress)
-                placed = importing.moved(path, batches.samples())
-            else:
-                numbered, placed = transport.module_of(format).read(path, importing, progress)
-                refusal = stores.NUMBERED if numbered else refusal
-            return stores.put_all(self._handle, stores.without_repeats(path, placed), refusal)
+        moved = progress or _quietly
+
+        def samples_of(path: str) -> Iterator[Sample]:
+            with (
+                open(self._other_path(path), readonly=True) as other,
+                other.scan(cleared=True) as samples,
+            ):
+                yield from samples._with_progress(moved)
+
+        return importing.run(self._handle, source, format, options, samples_of, moved)
 
     def _other_path(self, path: StorePath) -> str:
         if directory.real_path(path) == self.path:

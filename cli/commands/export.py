@@ -12,7 +12,11 @@ from .. import options, terminal
 @click.command("export")
 @options.store
 @options.some_partition
-@options.output(required=True, metavar="TARGET", help="A .jsonl or .parquet file, or a store.")
+@options.output(
+    required=True,
+    metavar="TARGET",
+    help="A .jsonl or .parquet file, a store, or - for standard output.",
+)
 @options.format
 @options.where
 @options.fields
@@ -31,4 +35,5 @@ def command(store: str, output: str, **choice: Any) -> None:
     """
     with tqlite.open(store, readonly=True) as opened, terminal.progress("exporting") as progress:
         count = opened.export_to(output, progress=progress, **choice)
-    terminal.say(f"exported {terminal.counted(count, 'sample')} to {output}")
+    tell = terminal.tell if output == "-" else terminal.say
+    tell(f"exported {terminal.counted(count, 'sample')} to {output}")

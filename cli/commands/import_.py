@@ -19,8 +19,14 @@ def _dtypes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict
 
 @click.command("import")
 @options.store
-@click.argument("source", type=click.Path())
-@options.format
+@click.argument(
+    "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(allow_dash=True)
+)
+@click.option(
+    "--format",
+    type=click.Choice(["jsonl", "json", "csv", "tsv", "parquet", "arrow", "images", "store"]),
+    help="Default: by each name's ending, or by the first bytes.",
+)
 @click.option(
     "--partition",
     type=options.name,
@@ -44,17 +50,20 @@ def _dtypes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict
     callback=_dtypes,
     help="Store a column's numbers in this dtype.",
 )
-def command(store: str, source: str, **reading: Any) -> None:
-    """Put the samples of an export, of another store, or of your own JSON Lines or Parquet file.
+@click.option("--force", "replace", is_flag=True, help="Replace the fields that the store has.")
+def command(store: str, sources: tuple[str, ...], **reading: Any) -> None:
+    """Put the rows of files, folders, patterns or other stores. A SOURCE of - is standard input.
 
-    STORE is created if need be. All samples arrive or none: a bad line is named, and changes
-    nothing. Columns of numbers, and of lists of numbers, become tensors.
+    Files are JSON, CSV, TSV, Parquet or Arrow, compressed or not, or images. STORE is created if
+    need be. All rows arrive or none: a bad one is named, and changes nothing. Columns of numbers,
+    and of lists of numbers, become tensors.
 
     \b
     Examples:
       tqlite import runs/all rollouts.parquet
+      tqlite import data/web shards/ --partition train
       tqlite import data/reviews reviews.jsonl --partition train --key id --tag split
     """
     with tqlite.creating(store) as opened, terminal.progress("importing") as progress:
-        count = opened.import_from(source, replace=True, progress=progress, **reading)
+        count = opened.import_from(sources, progress=progress, **reading)
     terminal.say(f"imported {terminal.counted(count, 'sample')} into {store}")
