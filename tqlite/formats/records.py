@@ -89,7 +89,7 @@ def edited_tag(cells: Mapping[str, Any], exact: Any, readable: Any = plain) -> t
     original = tags.from_json(exact)
     tag, edited = {}, {text: cell for text, cell in cells.items() if cell is not None}
     for name, value in original.items():
-        if (text := name_text(name)) in cells and is_unedited(cells[text], value, readable):
+        if is_unedited(cells.get(text := name_text(name)), value, readable):
             tag[name] = value
             edited.pop(text, None)
     is_unchanged = len(tag) == len(original) and not edited
