@@ -552,6 +552,53 @@ class Store:
 
         return importing.run(self._handle, source, format, options, samples_of, moved)
 
+    def map(
+        self,
+        partition: str,
+        function: Callable[[dict[str, Any]], Any],
+        *,
+        outputs: Keys,
+        fields: DatasetFields | None = None,
+        tags: Keys = (),
+        where: Where = None,
+        missing: Missing = "error",
+        batch_size: int = 256,
+        processes: int = 1,
+        progress: Progress | None = None,
+    ) -> int:
+        """Add fields to the samples that lack any of `outputs`, and count those samples.
+
+        `function` gets a batch as a dataset yields it, with "_key", and returns a dict of columns.
+        Each batch is put at once, so a run that was stopped goes on when it is run again. `fields`
+        are by default those that all these samples have. `progress` replaces the bar.
+
+        >>> store.map("train", lambda batch: tokenizer(batch["text"]), outputs="input_ids")
+        """
+        from tqlite.data import mapping
+
+        if not (names := check_names(outputs, "output")):
+            raise InvalidInputError("outputs must name at least one field")
+        check_count("processes", processes, 1)
+        self._handle.writer()
+        with self.scan(_partition(partition), where=where, fields=()) as samples:
+            work = mapping.Work.left_in(samples, names)
+        if not work.keys:
+            return 0
+        dataset = self.dataset(
+            partition,
+            fields=work.fields if fields is None else fields,
+            tags=tags,
+            keys=work.keys,
+            missing=missing,
+            batch_size=batch_size,
+            with_keys=True,
+            transform=mapping.putting(self._handle, partition, function, names),
+            tail="exact",
+            rank=0,
+            world_size=1,
+        )
+        return mapping.run(dataset, dataset.snapshot.samples, processes, progress)
+
     def _other_path(self, path: StorePath) -> str:
         if directory.real_path(path) == self.path:
             raise UsageError("the source and the target are the same store")

@@ -11,7 +11,7 @@ from tqlite.catalog.connection import Database
 from tqlite.engine.put import Block, Put
 from tqlite.errors import InvalidInputError, UsageError, brief, listed
 from tqlite.formats import tables
-from tqlite.formats.tables import NOTHING, OBJECTS, Column, Kind, Table
+from tqlite.formats.tables import NOTHING, OBJECTS, Column, Kind, Numbers, Table
 from tqlite.values import dtypes, names, tags
 from tqlite.values.schema import Field
 
@@ -79,10 +79,14 @@ def blocks_of(name: str, column: Column, kind: Kind, dtype: str | None = None) -
             f"column {name!r} does not hold only numbers in one number of dimensions, so it takes "
             "no dtype"
         )
+    return [numbers_block(name, numbers, kind, dtype)] if len(numbers.rows) else []
+
+
+def numbers_block(name: str, numbers: Numbers, kind: Kind, dtype: str | None = None) -> Block:
     dtype = dtype or kind.dtype or "int64"
     [itemsize] = dtypes.itemsizes_of(dtype)
     try:
-        return [numbers.block(Field(path, dtype, itemsize, kind.ndim))] if len(numbers.rows) else []
+        return numbers.block(Field((name,), dtype, itemsize, kind.ndim))
     except ValueError as error:
         raise ValueError(f"column {name!r}: {error}") from None
 

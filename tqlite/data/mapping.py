@@ -1,0 +1,104 @@
+"""`Store.map`: a dataset of the samples that lack the outputs, whose transform puts them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import click
+import numpy as np
+from tensordict import is_tensor_collection
+from torch.utils import data
+
+from tqlite.catalog.changes import Terms
+from tqlite.data.dataset import Dataset
+from tqlite.engine.compaction import Progress
+from tqlite.engine.engine import Handle
+from tqlite.engine.put import Block, Put
+from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.formats import tables, users
+from tqlite.scan import Scan
+from tqlite.tensors import encode
+
+Function = Callable[[dict[str, Any]], Any]
+
+_BATCHES_AHEAD = 8  # So that one slow batch does not hold up the other processes.
+
+
+class Work(NamedTuple):
+    keys: list[str]
+    fields: list[str]  # Those that all these samples have.
+
+    @classmethod
+    def left_in(cls, samples: Scan, outputs: list[str]) -> "Work":
+        keys, schemas = list[str](), set[frozenset[str]]()
+        for page in samples._pages():
+            lacking = {each for each in set(page.schemas) if not each.names >= set(outputs)}
+            keys += page.where(map(lacking.__contains__, page.schemas)).keys
+            schemas |= {frozenset(each.names) for each in lacking}
+        common = frozenset.intersection(*schemas) if schemas else frozenset()
+        return cls(keys, sorted(common.difference(outputs)))
+
+
+def putting(handle: Handle, partition: str, function: Function, outputs: list[str]) -> Function:
+    """The transform. Its batches have keys, and it returns how many samples it has put."""
+
+    def put(batch: dict[str, Any]) -> int:
+        keys = list(batch["_key"])
+        result = function(batch)
+        if not isinstance(result, Mapping) and not is_tensor_collection(result):
+            raise InvalidTypeError(
+                f"the function must return a dict of columns, not {brief(result)}"
+            )
+        result = {name: column for name, column in result.items() if name != "_key"}
+        if absent := [name for name in outputs if name not in result]:
+            raise InvalidInputError(
+                f"the function has not returned the outputs {listed(absent)}, but only "
+                f"{listed(list(result))}"
+            )
+        blocks = _blocks(encode.batch_columns(result, len(keys)), handle)
+        return len(handle.put(Put(partition, keys, None, blocks, Terms(only_existing=True))))
+
+    return put
+
+
+def _blocks(columns: encode.Columns, handle: Handle) -> Iterator[Block]:
+    """Lists of numbers, as tokenizers give them, and arrays become tensors."""
+    for name, column in columns.items():
+        if type(column) is list:
+            numbers = tables.Values(column).numbers()
+            if numbers and len(numbers.rows) == len(column) and numbers.kind().is_numeric:
+                yield users.numbers_block(name, numbers, numbers.kind())
+                continue
+            column = list(map(_as_tensor, column))
+        yield from encode.blocks({name: column}, handle.options.pickling)
+
+
+def _as_tensor(row: Any) -> Any:
+    tensor = encode.from_numpy(row) if type(row) is np.ndarray else None
+    return row if tensor is None else tensor
+
+
+def run(dataset: Dataset, total: int, processes: int, progress: Progress | None) -> int:
+    """The workers are forked, so that the function need not be picklable."""
+    counts: Iterable[int] = dataset
+    if processes > 1:
+        counts = data.DataLoader(
+            dataset,
+            batch_size=None,
+            num_workers=processes,
+            multiprocessing_context="fork",
+            prefetch_factor=_BATCHES_AHEAD,
+        )
+    done = 0
+    with contextlib.nullcontext(progress) if progress else _bar(total) as moved:
+        for count in counts:
+            moved(done := done + count, total)
+    return done
+
+
+@contextlib.contextmanager
+def _bar(total: int) -> Iterator[Progress]:
+    bar: Any
+    with click.progressbar(length=total, label="mapping", show_pos=True, file=sys.stderr) as bar:
+        yield lambda done, _: bar.update(done - bar.pos)
