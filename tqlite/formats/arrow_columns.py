@@ -13,7 +13,7 @@ from tqlite.engine.put import Block
 from tqlite.errors import InvalidInputError, listed
 from tqlite.formats import tables
 from tqlite.formats.tables import DECLARED, NOTHING, OBJECTS, Column, Kind, Numbers, Table
-from tqlite.values import dtypes, images
+from tqlite.values import dtypes, images, objects
 from tqlite.values.names import FieldPath
 from tqlite.values.schema import Field
 
@@ -104,6 +104,9 @@ class ArrowColumn(Column):
     def object_blocks(self, path: FieldPath) -> list[Block]:
         """Text goes from Arrow's buffer to ours, with no object in between."""
         rows, texts = self._present()
+        if len(rows) and pa.types.is_nested(texts.type) and _is_json(self.array.type):
+            parts: list[Any] = list(map(objects.of_json, texts.to_pylist()))
+            return [_object_block(path, rows, list(map(len, parts)), parts)]
         if not is_text(texts.type) or not len(rows):
             return super().object_blocks(path)
         texts, kind = texts.cast(pa.large_string()), pa.large_string()
@@ -111,7 +114,21 @@ class ArrowColumn(Column):
         marked = pc.binary_join_element_wise(pa.scalar("s", kind), texts, pa.scalar("", kind))
         sizes = pc.binary_length(marked).to_numpy().tolist()
         data = np.frombuffer(marked.buffers()[2], np.uint8, sum(sizes))
-        return [Block(Field(path, dtypes.OBJECT, 1, 1), rows.tolist(), [sizes], sizes, [data])]
+        return [_object_block(path, rows, sizes, [data])]
+
+
+def _object_block(path: FieldPath, rows: Any, sizes: list[int], data: list[Any]) -> Block:
+    return Block(Field(path, dtypes.OBJECT, 1, 1), rows.tolist(), [sizes], sizes, data)
+
+
+def _is_json(kind: Any, depth: int = 0) -> bool:
+    if depth >= objects.MAX_DEPTH:
+        return False
+    if pa.types.is_struct(kind):
+        return all(field.name != "$" and _is_json(field.type, depth + 1) for field in kind)
+    if is_list(kind):
+        return _is_json(kind.value_type, depth + 1)
+    return is_text(kind) or kind == pa.null() or (_is_number(kind) and kind != pa.float16())
 
 
 def _is_uuid(kind: Any) -> bool:

@@ -141,6 +141,14 @@ def _forms(column: Column, data: Data) -> set[int]:
     return set(data[sums.starts_of(column.extents.shapes[:, 0])].tolist())
 
 
+def _values(column: Column, data: Data) -> tuple[list[Any], bool]:
+    """With whether they are nothing but JSON."""
+    if not column.field.is_object:
+        return raw_values(column, data), False
+    values = objects.decode_json(data, sums.starts_of(column.extents.shapes[:, 0]))
+    return values or raw_values(column, data), ord("x") not in _forms(column, data)
+
+
 def _texts(column: Column, data: Data) -> Any:
     """None unless all its objects are text that Arrow can hold."""
     if _forms(column, data) != {ord("s")}:
@@ -171,9 +179,8 @@ class FieldColumn:
         if _texts(column, data) is not None:
             self._objects.see_type(pa.string())
         else:
-            self._objects.see(
-                raw_values(column, data), are_json=ord("x") not in _forms(column, data)
-            )
+            values, are_json = _values(column, data)
+            self._objects.see(values, are_json=are_json)
 
     def settle(self) -> bool:
         tensors = [field for field in self.fields if not field.is_object]
@@ -207,8 +214,7 @@ class FieldColumn:
         is_object = column.field.is_object
         if is_object and self.form == exports.TEXT and (texts := _texts(column, data)) is not None:
             return texts, {}
-        values = raw_values(column, data)
-        are_json = is_object and ord("x") not in _forms(column, data)
+        values, are_json = _values(column, data)
         array, odd = self._objects.array(values, are_json=are_json)
         odd += [at for at, value in enumerate(values) if value is None]
         return array, {at: values[at] for at in odd}

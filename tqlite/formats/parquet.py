@@ -4,6 +4,7 @@ makes the round trip exact."""
 import collections
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -32,10 +33,14 @@ def write(file: IO[bytes], pieces: Pieces, paths: Sequence[FieldPath]) -> None:
         "compression": "zstd",
         "write_page_checksum": True,
         "write_statistics": table.scalars,
+        "use_dictionary": table.scalars,
     }
-    with pq.ParquetWriter(file, table.schema, **options) as writer:
-        for batch in table.batches():
-            writer.write_batch(batch)
+    with pq.ParquetWriter(file, table.schema, **options) as writer, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: None)
+        for batch in table.batches():  # Each is made while the last is written.
+            writing.result()
+            writing = pool.submit(writer.write_batch, batch)
+        writing.result()
 
 
 def arrow_reader(pieces: Pieces, paths: Sequence[FieldPath]) -> Any:

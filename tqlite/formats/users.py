@@ -93,10 +93,12 @@ def numbers_block(name: str, numbers: Numbers, kind: Kind, dtype: str | None = N
 
 def tags_of(columns: Mapping[str, list[Any]], count: int) -> list[tags.Tag]:
     """A null is left out."""
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if any(None in values for values in columns.values()):
-        rows = [{name: value for name, value in row.items() if value is not None} for row in rows]
-    return rows or [{} for _ in range(count)]
+    rows: list[tags.Tag] = [{} for _ in range(count)]
+    for name, values in columns.items():
+        for row, value in zip(rows, values, strict=True):
+            if value is not None:
+                row[name] = value
+    return rows
 
 
 def keys_of(values: list[Any], name: str) -> list[str]:

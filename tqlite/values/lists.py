@@ -14,6 +14,8 @@ _EXACT_IN_FLOAT = 1 << 53
 
 
 def fits_a_float(integers: Array) -> bool:
+    if integers.itemsize < 8:
+        return True
     large = integers[(integers > _EXACT_IN_FLOAT) | (integers < -_EXACT_IN_FLOAT)]
     return all(float(number) == number for number in large.tolist())
 

@@ -178,6 +178,24 @@ def _bytes_of(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(np.uint8) if array.nbytes >= _LARGE else array.tobytes()
 
 
+def of_json(value: Any) -> bytes:
+    """As `Encoder.encode`, for a list or a dict that is known to be nothing but JSON."""
+    return ("j" + _dumps(value)).encode("utf-8", "surrogatepass")
+
+
+def decode_json(data: NDArray[np.uint8], starts: NDArray[np.int64]) -> list[Any] | None:
+    """Many objects that lie back to back, parsed as one array. None unless all are JSON."""
+    if (data[starts] != ord("j")).any():
+        return None
+    text = np.append(data, np.uint8(ord("]")))
+    text[starts], text[0] = ord(","), ord("[")
+    try:
+        values = json.loads(str(text.data, "utf-8", "surrogatepass"))
+    except (ValueError, RecursionError):
+        return None
+    return values if len(values) == len(starts) else None
+
+
 class _OpenError(Exception):
     """Carries an error that is not the stored bytes' fault past the check for damage."""
 
