@@ -27,6 +27,7 @@ log = logging.getLogger("tqlite")
 Transform = Callable[[Any], Any]
 
 _BYTES_AT_ONCE, _SAMPLES_AT_ONCE = 1 << 20, 256  # Of samples that are yielded one by one.
+_PACKED_AT_ONCE = 4 << 20  # Bytes of batches.
 
 _REMEDIES = {
     "DataLoader workers": "use torchdata's StatefulDataLoader or tqlite.Loader, and save its state",
@@ -125,6 +126,7 @@ class Reading:
         if not cursor.sharding.batched:
             items = itertools.chain.from_iterable(map(batcher.samples, _runs(stretches, at_once)))
         elif isinstance(batcher, PackedRows):
+            at_once = batcher.rows_in(_PACKED_AT_ONCE, _PACKED_AT_ONCE)
             runs = (run for stretch in stretches for run in _some_batches(stretch, at_once))
             items = itertools.chain.from_iterable(itertools.starmap(batcher.batches, runs))
         else:
