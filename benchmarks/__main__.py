@@ -18,6 +18,7 @@ SUITES = (
     "unsynced",
     "loading",
     "workers",
+    "preparing",
     "cold",
     "large",
     "checks",

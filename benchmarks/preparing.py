@@ -1,0 +1,130 @@
+"""From files to packed batches: import, export, `map` and `pack`."""
+
+import itertools
+import pydoc_data.topics
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import tqlite
+
+from .harness import OURS, Result, against_best, installed, race, scratch
+
+HF = "HF datasets"
+ROWS, BLOCK, BATCH = 100_000, 2048, 8
+
+
+def _tables() -> dict[str, Any]:
+    import pyarrow as pa
+
+    random = np.random.default_rng(0)
+    offsets = np.cumsum([0, *random.integers(20, 200, ROWS)], dtype=np.int32)
+    ids = pa.ListArray.from_arrays(offsets, random.integers(0, 50000, offsets[-1], np.int32))
+    chats = [[{"role": "user", "content": f"What is {n} + 1?"}] for n in range(ROWS)]
+    return {
+        "tokens": pa.table({"ids": ids, "reward": random.random(ROWS)}),
+        "chats": pa.table({"prompt": chats, "info": [{"index": n} for n in range(ROWS)]}),
+    }
+
+
+def _files(folder: str, name: str, table: Any) -> Iterator[Result]:
+    import datasets
+    import pyarrow.parquet
+
+    source, target, numbers = f"{folder}/{name}.parquet", f"{folder}/out.parquet", itertools.count()
+    pyarrow.parquet.write_table(table, source)
+
+    def ours() -> Any:
+        store = tqlite.open(f"{folder}/{name}{next(numbers)}")
+        store.import_from(source, "p")
+        return store
+
+    def theirs() -> Any:
+        return datasets.Dataset.from_parquet(source, cache_dir=f"{folder}/{name}{next(numbers)}")
+
+    yield against_best(f"import 100,000 rows of {name}", race({OURS: ours, HF: theirs}, 3), None)
+    with ours() as store:
+        dataset = theirs()
+        calls = {
+            OURS: lambda: store.export_to(target, replace=True),
+            HF: lambda: dataset.to_parquet(target),
+        }
+        yield against_best(f"export 100,000 rows of {name}", race(calls, 3), None)
+
+
+def _mapping(folder: str) -> Result:
+    import datasets
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
+    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+    starts = np.random.default_rng(0).integers(0, len(prose) - 1000, 20_000).tolist()
+    texts = [prose[start : start + 100 + start % 900] for start in starts]
+    datasets.Dataset.from_dict({"text": texts}).save_to_disk(f"{folder}/hf")
+
+    def tokenise(batch: Any) -> Any:
+        return {"ids": [each.ids for each in tokenizer.encode_batch_fast(batch["text"])]}
+
+    def fresh_store(_: str) -> None:
+        shutil.rmtree(f"{folder}/texts", ignore_errors=True)
+        with tqlite.open(f"{folder}/texts") as store:
+            store.kv_batch_put(list(map(str, range(len(texts)))), "p", {"text": texts})
+
+    def ours() -> int:
+        with tqlite.open(f"{folder}/texts") as store:
+            return store.map("p", tokenise, outputs="ids", processes=2, progress=lambda *_: None)
+
+    def theirs() -> int:
+        dataset = datasets.load_from_disk(f"{folder}/hf")
+        return len(dataset.map(tokenise, batched=True, num_proc=2, load_from_cache_file=False))
+
+    times = race({OURS: ours, HF: theirs}, 5, before=fresh_store, expected=len(texts))
+    return against_best("tokenise 20,000 texts in two processes", times, 1)
+
+
+def _packing(folder: str) -> Result:
+    """Each is timed from before it opens its files."""
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+    from litdata.streaming import Cache
+
+    warnings.filterwarnings("ignore", module="litdata")
+    lengths = np.random.default_rng(0).integers(50, 1500, ROWS).tolist()
+    documents = torch.randint(0, 50000, (sum(lengths),), dtype=torch.int32).split(lengths)
+    with tqlite.open(f"{folder}/packed") as store:
+        store.kv_batch_put(list(map(str, range(ROWS))), "p", {"ids": documents})
+    cache = Cache(f"{folder}/litdata", chunk_bytes="64MB", item_loader=TokensLoader())
+    for number, document in enumerate(documents):
+        cache[number] = document
+    cache.done()
+    cache.merge()
+
+    def ours() -> int:
+        with tqlite.open(f"{folder}/packed", readonly=True) as store:
+            batches = store.dataset("p", pack=BLOCK, batch_size=BATCH, shuffle=True)
+            return sum(int(batch["ids"].sum()) for batch in batches)
+
+    def theirs() -> int:
+        blocks = StreamingDataset(
+            f"{folder}/litdata", item_loader=TokensLoader(BLOCK), shuffle=True
+        )
+        return sum(int(batch.sum()) for batch in StreamingDataLoader(blocks, batch_size=BATCH))
+
+    work = "a shuffled epoch of 100,000 documents, packed in batches of 8 x 2,048"
+    return against_best(work, race({OURS: ours, "litdata's TokensLoader": theirs}, 5), 2)
+
+
+def run() -> Iterator[Result]:
+    with scratch() as folder:
+        if installed("datasets"):
+            import datasets
+
+            datasets.disable_progress_bars()
+            yield _mapping(folder)
+            for name, table in _tables().items():
+                yield from _files(folder, name, table)
+        if installed("litdata"):
+            yield _packing(folder)
