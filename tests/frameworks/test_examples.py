@@ -31,3 +31,8 @@ def test_particles(tmp_path):
     assert figure("learned gravity", example("particles.py", tmp_path)) == pytest.approx(
         9.81, abs=0.05
     )
+
+
+def test_pretrain(tmp_path):
+    output = example("pretrain.py", tmp_path)
+    assert figure("last loss", output) < 0.55 * figure("first loss", output)
