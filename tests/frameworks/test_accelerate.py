@@ -1,5 +1,6 @@
 """Trainer and `accelerator.prepare`, on two real ranks."""
 
+import torch
 from support import numbered, on_two_ranks
 
 COUNT = 43  # No multiple of the ranks, the batch size or the workers.
@@ -136,3 +137,38 @@ def test_a_prepared_loader_gives_every_sample_once_and_keeps_a_state(store, tmp_
         assert "without rank and world_size" in result["refusals"][1]
     assert sorted(first["early"] + second["early"]) == ALL
     assert sorted({*first["afterwards"], *second["afterwards"]}) == ALL
+
+
+PACKED = """
+from transformers import Trainer, TrainingArguments
+
+class Model(torch.nn.Linear):
+    def forward(self, ids, position_ids):
+        seen.append(ids.tolist())
+        return {"loss": super().forward(position_ids.float()).mean()}
+
+def train(workers, checkpoint=None):
+    settings = TrainingArguments(
+        "out", use_cpu=True, report_to=[], num_train_epochs=2, save_steps=7, disable_tqdm=True,
+        per_device_train_batch_size=2, dataloader_num_workers=workers,
+    )
+    sources = [store.dataset(name, pack=4, shuffle=True) for name in "ab"]
+    seen.clear()
+    Trainer(Model(4, 1), settings, train_dataset=tqlite.mix(sources)).train(checkpoint)
+    return list(seen)
+
+seen = []
+result = {"whole": train(0), "workers": train(2), "rest": train(0, "out/checkpoint-7")}
+"""
+
+
+def test_trainer_trains_and_resumes_on_a_packed_mix(store, tmp_path):
+    documents = torch.arange(80).split([3, 7] * 8)
+    for name, some in (("a", documents[:6]), ("b", documents[6:])):
+        store.kv_batch_put(map(str, range(len(some))), name, {"ids": some})
+    ranks = on_two_ranks(tmp_path, PACKED)
+    for epoch in (slice(0, 5), slice(5, 10)):
+        assert sorted(flat(flat(flat(rank["whole"][epoch] for rank in ranks)))) == list(range(80))
+    for rank in ranks:
+        assert rank["workers"] == rank["whole"]
+        assert rank["rest"] == rank["whole"][7:]
