@@ -1,13 +1,15 @@
-"""The recipes that open docs/training.md, run as they stand."""
+"""The recipes of docs/training.md and docs/data.md, run as they stand."""
 
 import re
 import sys
 
 import pytest
-from support import LET_GLOO_FINISH, ROOT, on_loopback, python, torchrun
+from support import LET_GLOO_FINISH, ROOT, figure, on_loopback, python, torchrun
 
-PAGE = (ROOT / "docs" / "training.md").read_text()
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+import tqlite
+
+PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "data.md"))
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 RECIPES = {match[1]: block for block in BLOCKS if (match := re.match(r"# (\w+\.py)", block))}
 
 
@@ -21,3 +23,19 @@ def test_a_recipe_learns_the_slope_on_two_ranks(tmp_path, framework):
     else:
         done = torchrun(script, cwd=tmp_path, env={"ACCELERATE_USE_CPU": "true"})
     assert re.findall(r"slope (\d\.\d)", done.stdout) == ["3.0", "3.0"]
+
+
+def test_trl_trains_on_a_partition_of_chats(tmp_path):
+    chats = [
+        [{"role": "user", "content": f"{n} + 1?"}, {"role": "assistant", "content": str(n + 1)}]
+        for n in range(6)
+    ]
+    with tqlite.open(tmp_path / "data") as store:
+        store.kv_batch_put(map(str, range(6)), "chats", {"messages": chats})
+    check = """
+assert trainer.state.global_step == 3
+print(trainer.processing_class.decode(trainer.train_dataset[5]["input_ids"]))
+"""
+    output = python(RECIPES["with_trl.py"] + check, cwd=tmp_path)
+    assert figure("loss", output) > 0
+    assert re.search(r"user\n5 \+ 1\?.*assistant\n6", output, re.DOTALL)
