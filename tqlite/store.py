@@ -19,7 +19,7 @@ from tqlite.engine.engine import Compression, Handle, Options, compression_setti
 from tqlite.engine.info import PartitionInfo, StoreInfo
 from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, TqliteError, UsageError, listed
-from tqlite.formats import importing, stores, transport, users
+from tqlite.formats import stores, transport
 from tqlite.formats.transport import Format, SourceFormat
 from tqlite.meta import KVBatchMeta, of_batch
 from tqlite.queues import claim, consumers, endings, status
@@ -532,6 +532,8 @@ class Store:
 
         >>> store.import_from("shards/*.parquet", "train", key="id", tags="language")
         """
+        from tqlite.formats import importing, users  # Other commands start sooner without them.
+
         if format is not None:
             check_choice("format", format, get_args(SourceFormat))
         options = users.Options(
@@ -597,7 +599,7 @@ class Store:
             rank=0,
             world_size=1,
         )
-        return mapping.run(dataset, dataset.snapshot.samples, processes, progress)
+        return mapping.run(dataset, len(dataset.indexed()), processes, progress)
 
     def _other_path(self, path: StorePath) -> str:
         if directory.real_path(path) == self.path:

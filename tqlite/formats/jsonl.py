@@ -1,10 +1,9 @@
 """Exports in JSON Lines: one sample a line, with the types that make the round trip exact."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tqlite.engine.put import Put
 from tqlite.formats import records, stores, tables, users
@@ -13,6 +12,7 @@ from tqlite.values import tags
 from tqlite.values.dtypes import OBJECT, RawTensor
 from tqlite.values.names import FieldPath, check_name
 from tqlite.values.sample import Sample, to_json
+from tqlite.values.schema import Field
 
 _NEEDED = {"partition", "key", "tag", "fields", "types"}
 _OURS = _NEEDED | {"exact_tag", "cleared", "stamps"}
@@ -58,10 +58,11 @@ def _rows(table: Table) -> Iterator[dict[str, Any]]:
 
 def _added_to(row: dict[str, Any]) -> dict[str, Any]:
     added = {name: value for name, value in row.items() if name not in _OURS}
-    with contextlib.suppress(*records.ROW_ERRORS):  # The row is refused when it is put.
+    try:
         typed = {entry["name"][0] for entry in row["types"]}
-        added |= {name: value for name, value in row["fields"].items() if name not in typed}
-    return added
+        return added | {name: value for name, value in row["fields"].items() if name not in typed}
+    except (*records.ROW_ERRORS, AttributeError):  # The row is refused when it is put.
+        return added
 
 
 def added(table: Table) -> Table:
@@ -71,32 +72,69 @@ def added(table: Table) -> Table:
     )
 
 
-def _sample(row: dict[str, Any]) -> Sample:
-    values = {}
-    for entry in row["types"]:
-        shape = entry.get("shape", ())
-        field = records.field_of(entry["name"], entry["dtype"], entry.get("itemsize"), len(shape))
-        try:
-            readable = functools.reduce(operator.getitem, field.path, row["fields"])
-        except KeyError:  # It was taken out.
-            continue
-        values[field.path] = records.as_field(field, readable, shape)
-        if "data" in entry and records.is_unedited(
-            readable, exact := records.from_exact_text(entry["data"])
-        ):
-            values[field.path] = exact
+class _Value(NamedTuple):
+    values: dict[FieldPath, Any]  # Those of its sample, which it is to join.
+    readable: Any
+    entry: dict[str, Any]
+
+
+def _samples(rows: list[dict[str, Any]]) -> list[Sample]:
+    samples, by_type = list(map(_without_values, rows)), dict[Any, list[_Value]]()
+    for row, sample in zip(rows, samples, strict=True):
+        for entry in row["types"]:
+            path, ndim = tuple(entry["name"]), len(entry.get("shape", ()))
+            of_type = by_type.setdefault((path, entry["dtype"], entry.get("itemsize"), ndim), [])
+            try:
+                readable = functools.reduce(operator.getitem, path, row["fields"])
+            except KeyError:  # It was taken out.
+                continue
+            of_type.append(_Value(sample._values, readable, entry))
+    for described, column in by_type.items():
+        field = records.field_of(*described)
+        made = _tensors(field, column) or [_made(field, value) for value in column]
+        for value, stored in zip(column, made, strict=True):
+            value.values[field.path] = stored
+    return samples
+
+
+def _tensors(field: Field, column: list[_Value]) -> list[RawTensor] | None:
+    """All at once. None unless each is just what its type says, and has elements."""
+    readables = [value.readable for value in column]
+    numbers = None if field.is_object else tables.Values(readables).numbers()
+    if numbers is None or len(numbers.rows) < len(column):
+        return None
+    try:
+        block = numbers.block(field)
+    except (ValueError, IndexError):
+        return None
+    if not all(block.sizes):
+        return None
+    shapes = zip(*block.dims, strict=True) if field.ndim else [()] * len(column)
+    parts = zip(shapes, block.values(), strict=True)
+    return [RawTensor(field.dtype, field.itemsize, shape, data) for shape, data in parts]
+
+
+def _made(field: Field, value: _Value) -> Any:
+    if "data" in value.entry:
+        exact = records.from_exact_text(value.entry["data"])
+        if records.is_unedited(value.readable, exact):
+            return exact
+    return records.as_field(field, value.readable, value.entry.get("shape", ()))
+
+
+def _without_values(row: dict[str, Any]) -> Sample:
     if row.get("exact_tag"):
         tag = records.edited_tag(row["tag"], row["exact_tag"])
     else:
         [tag] = tags.normalise([row["tag"]])
     names = check_name(row["partition"], "partition"), check_name(row["key"], "key")
     stamps = records.stamps_of(row.get("stamps") or ())
-    return Sample(*names, tag, values, row.get("cleared") is True, _stamps=stamps)
+    return Sample(*names, tag, {}, row.get("cleared") is True, _stamps=stamps)
 
 
 def puts(table: Table, partition: str | None, kinds: Mapping[str, Kind]) -> Iterator[Put]:
     more, start = added(table), 0
-    for put in stores.puts(map(_sample, _rows(table)), partition):
+    for put in stores.puts(_samples(list(_rows(table))), partition):
         part = more.part(slice(start, start := start + len(put.keys)))
         blocks = list(put.blocks)
         for name, column in part.columns.items():
