@@ -305,3 +305,22 @@ def test_edits_to_an_export_arrive(store, tmp_path):
         batch = store.kv_batch_get(["a", "b"], name)
         assert batch["x"].dtype == torch.int16
         assert list(batch["pair"]) == [(1, 2), [5, 6]]
+
+
+def test_a_parquet_export_of_the_first_release_imports(store, tmp_path):
+    types = [
+        {"name": ["e"], "dtype": "float32", "itemsize": 4, "shape": [0, 2], "json": False},
+        {"name": ["o"], "dtype": "object", "json": True},
+        {"name": ["x"], "dtype": "bfloat16", "itemsize": 2, "shape": [1], "json": False},
+    ]
+    types = [entry | {"column": entry["name"][0]} for entry in types]
+    note = json.dumps({"tag": {"s": 1}, "types": types, "cleared": False})
+    row = {"partition": "p", "key": "a", "e": [], "o": '{"a": 1}', "x": [1.0], "tag_s": 1}
+    store.import_from(saved(tmp_path / "old.parquet", parquet([row | {"_tqlite": note}])))
+    [sample] = store.scan("p")
+    assert (sample.tag, sample.fields["o"], sample.fields["e"].shape) == (
+        {"s": 1},
+        {"a": 1},
+        (0, 2),
+    )
+    assert dtype(store, "a", "x") == torch.bfloat16
