@@ -380,7 +380,7 @@ def test_the_commands_load_no_torch(run, tmp_path):
         "stats",
         "verify",
         "export -o x.jsonl",
-        "import x.jsonl",
+        "import x.jsonl --force",
         "clear train r0",
         "compact --compress",
     ]
