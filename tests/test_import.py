@@ -192,6 +192,22 @@ def test_arrow_streams_and_files(store, tmp_path):
         store.import_from(7, "p")
 
 
+def test_text_that_is_held_as_views_as_polars_has_it(store):
+    view, long = pyarrow.string_view(), "longer than a view holds in itself"
+    chat = pyarrow.large_list(pyarrow.struct({"role": view}))
+    columns = {
+        "key": pyarrow.array(["a", "b"], view),
+        "text": pyarrow.array([long, None], view),
+        "kind": pyarrow.DictionaryArray.from_arrays([0, 0], pyarrow.array(["x"], view)),
+        "chat": pyarrow.array([None, [{"role": long}]], chat),
+    }
+    store.import_from(pyarrow.table(columns), "p")
+    assert stored(store) == {
+        "a": {"text": long, "kind": "x"},
+        "b": {"kind": "x", "chat": [{"role": long}]},
+    }
+
+
 @pytest.mark.parametrize("name", ["-", "/dev/stdin"])
 def test_pipes_carry_samples_in_and_out(store, path, tmp_path, name):
     def shell(*args, **options):

@@ -276,7 +276,7 @@ class Schema:
         """Each batch comes with how many of the source's bytes are read."""
         first = 0
         for whole, done in batches:
-            for batch in _bounded(whole):
+            for batch in _bounded(_without_views(whole)):
                 rows = range(first, first := first + len(batch))
                 named = zip(batch.schema.names, batch.columns, strict=True)
                 columns = {self._name(name): self._column(name, array) for name, array in named}
@@ -284,6 +284,25 @@ class Schema:
                 yield tables.Table(
                     self._range_index(rows) | columns, self._source, "row", places, done
                 )
+
+
+def _without_views(batch: Any) -> Any:
+    """Polars has its text as views, which few of Arrow's functions take."""
+    arrays = [
+        each.cast(_plain_type(each.type)) if "_view" in str(each.type) else each
+        for each in batch.columns
+    ]
+    return pa.record_batch(arrays, batch.schema.names)
+
+
+def _plain_type(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
+    if is_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
 def longest_in_dictionary(array: Any) -> int:
