@@ -298,6 +298,13 @@ def numbered(store, count):
 TQLITE = [sys.executable, "-m", "tqlite_cli"]
 
 
+def two_corpora(store):
+    """Partitions "a" and "b", whose documents have the "ids" 0 to 79."""
+    documents = torch.arange(80).split([3, 7] * 8)
+    for name, some in (("a", documents[:6]), ("b", documents[6:])):
+        store.kv_batch_put(map(str, range(len(some))), name, {"ids": some})
+
+
 def cli(*args, status=0, **options):
     result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
     assert result.exit_code == status, result.output

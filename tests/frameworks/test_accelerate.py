@@ -1,7 +1,6 @@
 """Trainer and `accelerator.prepare`, on two real ranks."""
 
-import torch
-from support import numbered, on_two_ranks
+from support import numbered, on_two_ranks, two_corpora
 
 COUNT = 43  # No multiple of the ranks, the batch size or the workers.
 ALL = list(range(COUNT))
@@ -163,9 +162,7 @@ result = {"whole": train(0), "workers": train(2), "rest": train(0, "out/checkpoi
 
 
 def test_trainer_trains_and_resumes_on_a_packed_mix(store, tmp_path):
-    documents = torch.arange(80).split([3, 7] * 8)
-    for name, some in (("a", documents[:6]), ("b", documents[6:])):
-        store.kv_batch_put(map(str, range(len(some))), name, {"ids": some})
+    two_corpora(store)
     ranks = on_two_ranks(tmp_path, PACKED)
     for epoch in (slice(0, 5), slice(5, 10)):
         assert sorted(flat(flat(flat(rank["whole"][epoch] for rank in ranks)))) == list(range(80))

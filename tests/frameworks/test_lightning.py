@@ -1,7 +1,7 @@
 """Lightning on two real ranks, with datasets that are made before it starts them."""
 
 import pytest
-from support import numbered, on_two_ranks
+from support import numbered, on_two_ranks, two_corpora
 
 COUNT = 43
 ALL = list(range(COUNT))
@@ -64,3 +64,24 @@ def test_each_epoch_is_whole_and_new_and_predict_repeats_nothing(store, tmp_path
     assert first["limited"] == [epoch[:8] for epoch in first["runs"][0]]
     for rank, result in enumerate((first, second)):
         assert [n for batch in result["predicted"] for n in batch] == ALL[rank::2]
+
+
+PACKED = """
+def loader(workers):
+    options = {"fields": {"n": "ids"}, "pack": 4, "batch_size": 2, "shuffle": True}
+    mixed = tqlite.mix([store.dataset(name, **options) for name in "ab"])
+    return DataLoader(mixed, batch_size=None, num_workers=workers)
+
+loaders = [loader(0), loader(2)]
+result = [fit(each, 2) for each in loaders]
+"""
+
+
+def test_a_packed_mix_gives_every_token_once_in_equal_steps(store, tmp_path):
+    two_corpora(store)
+    (first, with_workers), (second, _) = on_two_ranks(tmp_path, MODULE + PACKED, launcher=False)
+    assert first == with_workers
+    assert first[0] != first[1]
+    for own, others in zip(first, second, strict=True):
+        assert len(own) == len(others)
+        assert sorted(token for row in own + others for token in row) == list(range(80))
