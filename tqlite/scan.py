@@ -18,7 +18,7 @@ from tqlite.engine.compaction import Progress
 from tqlite.engine.engine import Handle
 from tqlite.engine.reading import ValueReader, raw_values
 from tqlite.errors import ClosedError, FieldNotFoundError, brief, listed
-from tqlite.formats import jsonl, tensor_files, transport
+from tqlite.formats import tensor_files, transport
 from tqlite.values import dtypes, tags
 from tqlite.values.batch import ID_BITS, Batch, Partition
 from tqlite.values.extents import slices
@@ -151,29 +151,32 @@ class Scan:
 
     def batches(self) -> Iterator[list[Sample]]:
         """The samples in lists of a few megabytes."""
-        paths = self._paths(self._wanted.fields)
-        return (_samples(self._reader, piece, paths) for piece, _ in self._pieces())
+        return self._as_samples(self._pieces())
 
-    def _pieces(self) -> Iterator[tuple[Batch, ValueReader]]:
+    def _pieces(self) -> Iterator[Batch]:
         paths = self._paths(self._wanted.fields)
         for page in self._pages():
-            for piece in pieces(page, paths):
-                yield piece, ValueReader.of(self._reader, piece, unmapped=True)
+            yield from pieces(page, paths)
+
+    def _as_samples(self, all_pieces: Iterable[Batch]) -> Iterator[list[Sample]]:
+        paths = self._paths(self._wanted.fields)
+        return (_samples(self._reader, piece, paths) for piece in all_pieces)
 
     def _write(self, file: IO[bytes], format: transport.Format, progress: Progress) -> int:
         """Export it to a file, and count the samples."""
+        from tqlite.formats import jsonl  # Other commands start sooner without it.
+
         paths, passes = self._paths(self._wanted.fields), 1 if format == "jsonl" else 2
         counted = _Counted(self._pieces, passes * self._total, progress)
         if format == "jsonl":
-            jsonl.write(file, (_samples(self._reader, piece, paths) for piece, _ in counted()))
+            jsonl.write(file, self._as_samples(counted()))
         else:
-            transport.needing_arrow("parquet").write(file, counted, paths)
+            transport.needing_arrow("parquet").write(file, counted, self._reader, paths)
         return counted.count // passes
 
     def _with_progress(self, progress: Progress) -> Iterator[Sample]:
-        paths = self._paths(self._wanted.fields)
         counted = _Counted(self._pieces, self._total, progress)
-        return (each for piece, _ in counted() for each in _samples(self._reader, piece, paths))
+        return itertools.chain.from_iterable(self._as_samples(counted()))
 
     def __iter__(self) -> Iterator[Sample]:
         return itertools.chain.from_iterable(self.batches())
@@ -197,7 +200,7 @@ class Scan:
 
     def _arrow_reader(self) -> "pyarrow.RecordBatchReader":
         return transport.needing_arrow("parquet").arrow_reader(
-            self._pieces, self._paths(self._wanted.fields)
+            self._pieces, self._reader, self._paths(self._wanted.fields)
         )
 
     def to_arrow(self) -> "pyarrow.Table":
@@ -227,16 +230,13 @@ class _Counted:
     """Pieces that can be gone through again, with how many samples all passes have had."""
 
     def __init__(
-        self,
-        pieces: Callable[[], Iterator[tuple[Batch, ValueReader]]],
-        total: int,
-        progress: Progress,
+        self, pieces: Callable[[], Iterator[Batch]], total: int, progress: Progress
     ) -> None:
         self._pieces, self._total, self._progress, self.count = pieces, total, progress, 0
 
-    def __call__(self) -> Iterator[tuple[Batch, ValueReader]]:
-        for piece, reader in self._pieces():
-            yield piece, reader
+    def __call__(self) -> Iterator[Batch]:
+        for piece in self._pieces():
+            yield piece
             self.count += len(piece)
             self._progress(self.count, self._total)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tqlite.disk.reader import Reader
 from tqlite.engine.reading import ValueReader
 from tqlite.formats import exports, records
 from tqlite.formats.out_columns import FieldColumn, TagColumn
@@ -20,15 +21,14 @@ from tqlite.values.names import FieldPath
 from tqlite.values.sample import name_text, to_json
 from tqlite.values.schema import Schema
 
-# Each time that it is called, the same samples, with what reads their values.
-Pieces = Callable[[], Iterable[tuple[Batch, ValueReader]]]
+Pieces = Callable[[], Iterable[Batch]]  # The same samples, each time that it is called.
 
 _TIME = pa.timestamp("us", "UTC")
 _STAMPS = {"attempt": pa.int64(), "put_at": _TIME, "cleared_at": _TIME}
 
 
-def write(file: IO[bytes], pieces: Pieces, paths: Sequence[FieldPath]) -> None:
-    table = _Table(pieces, paths)
+def write(file: IO[bytes], pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> None:
+    table = _Table(pieces, reader, paths)
     options = {
         "compression": "zstd",
         "write_page_checksum": True,
@@ -43,21 +43,21 @@ def write(file: IO[bytes], pieces: Pieces, paths: Sequence[FieldPath]) -> None:
         writing.result()
 
 
-def arrow_reader(pieces: Pieces, paths: Sequence[FieldPath]) -> Any:
-    table = _Table(pieces, paths)
+def arrow_reader(pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> Any:
+    table = _Table(pieces, reader, paths)
     return pa.RecordBatchReader.from_batches(table.schema, table.batches())
 
 
 class _Table:
     """It goes through the pieces twice, because Arrow needs its columns' types first."""
 
-    def __init__(self, pieces: Pieces, paths: Sequence[FieldPath]) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> None:
+        self._pieces, self._reader = pieces, reader
         fields = {path: FieldColumn(path) for path in paths}
         tag_columns: dict[str, TagColumn] = collections.defaultdict(TagColumn)
-        for batch, reader in pieces():
+        for batch, value_reader in self._readable():
             for column in fields.values():
-                column.see(batch, reader)
+                column.see(batch, value_reader)
             for name, values in _by_name(batch.tags).items():
                 tag_columns[name].see(values)
         self._taken = {"partition", "key", "", exports.NOTE}
@@ -84,6 +84,10 @@ class _Table:
         self.scalars = [name for name, kind in types.items() if not pa.types.is_nested(kind)]
         self._shared_notes: dict[tuple[Schema, bool], str] = {}
 
+    def _readable(self) -> Iterator[tuple[Batch, ValueReader]]:
+        for batch in self._pieces():
+            yield batch, ValueReader.of(self._reader, batch, unmapped=True)
+
     def _name(self, wanted: str) -> str:
         name = wanted if wanted.isprintable() else repr(wanted)[1:-1]
         while name in self._taken:
@@ -92,7 +96,7 @@ class _Table:
         return name
 
     def batches(self) -> Iterator[Any]:
-        for batch, reader in self._pieces():
+        for batch, reader in self._readable():
             exact: dict[int, dict[str, Any]] = collections.defaultdict(dict)
             arrays = [
                 pa.repeat(batch.partition.name, len(batch)),
