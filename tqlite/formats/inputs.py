@@ -86,7 +86,7 @@ class Finder:
         if not isinstance(source, str | os.PathLike):
             return [self._of_stream(source)]
         path = os.path.expanduser(os.fsdecode(source))
-        if path == "-":
+        if path == transport.STANDARD_STREAM:
             return [self._of_pipe(sys.stdin.buffer, "standard input")]
         directory.real_path(path)  # Refuses a URL.
         if os.path.lexists(path) or not glob.has_magic(path):
@@ -142,7 +142,7 @@ class Finder:
 
     def _of_file(self, path: str, name: str) -> Input:
         with streams.opened(path, name) as (contents, file):
-            opening = contents.read(1 << 16).removeprefix(b"\xef\xbb\xbf").lstrip()
+            opening = streams.opening(contents)
             sniffed = (format for start, format in _OPENINGS.items() if opening.startswith(start))
             format = self._format or _format_by_name(name) or next(sniffed, None)
             is_compressed = contents is not file

@@ -135,7 +135,7 @@ def _is_one_object(path: str, name: str) -> bool:
 
 def _rows(path: str, name: str, file: IO[bytes], *, by_line: bool) -> tuple[str, Rows]:
     with streams.opened(path, name) as (start, _):
-        opening = start.read(1 << 16).removeprefix(b"\xef\xbb\xbf").lstrip()[:1]
+        opening = streams.opening(start)[:1]
     if opening == b"[":
         return "row", _items(file, name)
     if opening == b"{" and not by_line and _is_one_object(path, name):

@@ -10,6 +10,7 @@ from tqlite.engine.reading import ValueReader, raw_values
 from tqlite.errors import InvalidInputError
 from tqlite.formats import cells, exports
 from tqlite.formats.arrow_columns import is_list
+from tqlite.formats.records import is_exact
 from tqlite.values import dtypes, lists, objects, sums
 from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import RawTensor
@@ -98,7 +99,7 @@ class TagColumn:
         types = set(map(type, values)) - {type(None)}
         if self.form == exports.JSON:
             texts = [None if value is None else to_json(plain(value)) for value in values]
-            odd = [] if are_json else [at for at, value in enumerate(values) if not _is_json(value)]
+            odd = [] if are_json else [at for at, value in enumerate(values) if not is_exact(value)]
             return pa.array(texts, self.type), odd
         if all(_SCALARS.get(kind) == self.type for kind in types):
             return pa.array(values, self.type), []
@@ -120,10 +121,6 @@ class TagColumn:
             ) == encode(value)
         except (InvalidInputError, ImportError):
             return False
-
-
-def _is_json(value: Any) -> bool:
-    return objects.Encoder().parts(value)[0][:1] in (b"j", b"s")
 
 
 def _readable_dtype(field: Field) -> np.dtype[Any]:

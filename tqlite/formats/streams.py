@@ -44,6 +44,11 @@ class _Unzstd(io.RawIOBase):
         return count
 
 
+def opening(contents: IO[bytes]) -> bytes:
+    """Its first bytes, after any byte-order mark and blank space."""
+    return contents.read(1 << 16).removeprefix(b"\xef\xbb\xbf").lstrip()
+
+
 @contextlib.contextmanager
 def opened(path: str, name: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Its contents, and the file itself, whose position tells how far they are read."""
