@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     import PIL.Image
 
 
-# The formats whose files are kept, each with the decoder that opens it. No other is ever run.
-FORMATS = {name: name for name in ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")}
-FORMATS["MPO"] = "JPEG"
+# The formats whose files are kept. No other decoder is ever run. That of JPEG opens MPO too.
+FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "MPO")
 
 
 @dataclass(frozen=True)
