@@ -67,8 +67,8 @@ def _blocks(columns: encode.Columns, handle: Handle) -> Iterator[Block]:
     for name, column in columns.items():
         if type(column) is list:
             numbers = tables.Values(column).numbers()
-            if numbers and len(numbers.rows) == len(column) and numbers.kind().is_numeric:
-                yield users.numbers_block(name, numbers, numbers.kind())
+            if numbers and len(numbers.rows) == len(column) and (kind := numbers.kind()).is_numeric:
+                yield users.numbers_block(name, numbers, kind)
                 continue
             column = list(map(_as_tensor, column))
         yield from encode.blocks({name: column}, handle.options.pickling)
