@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pandas
@@ -17,7 +16,7 @@ import pytest
 import torch
 import zstandard
 from PIL import Image
-from support import cli, in_child, memory
+from support import TQLITE, cli, in_child, memory
 
 import tqlite
 
@@ -211,8 +210,7 @@ def test_text_that_is_held_as_views_as_polars_has_it(store):
 @pytest.mark.parametrize("name", ["-", "/dev/stdin"])
 def test_pipes_carry_samples_in_and_out(store, path, tmp_path, name):
     def shell(*args, **options):
-        command = [sys.executable, "-c", "from tqlite_cli.main import main; main()", *args]
-        return subprocess.run(command, capture_output=True, cwd=tmp_path, **options)
+        return subprocess.run([*TQLITE, *args], capture_output=True, cwd=tmp_path, **options)
 
     importing = ["import", path, name, "--partition", "p", "--key", "id"]
     assert b"is empty" in shell(*importing, input=b"").stderr
