@@ -74,7 +74,7 @@ def test_groups_come_whole_however_they_arrive(store):
     assert (take(store, 6, **groups), take(store, 3, **groups)) == (None, [0, 3, 6])
     fill(store, 4, 7, uid=lambda n: [{7: 2, 8: 1}.get(n, 1)])
     assert take(store, 6, **groups) == [2, 5, 7, 1, 4, 8]
-    with pytest.raises(TimeoutError, match="groups of 3 by the tag 'uid' for task 't'"):
+    with pytest.raises(TimeoutError, match="groups of 3 by 'uid' for task 't'"):
         store.claim("p", "t", 3, timeout=0.01, **groups).__enter__()
 
 
@@ -101,7 +101,8 @@ def test_a_sample_that_comes_to_match_is_offered_also_behind_many_that_do_not(st
     where = {"where": lambda tag: seen.append(tag) or tag["done"]}
     assert take(store, 1, **where) == [100]
     store.kv_put("5", "p", tag={"done": True})
-    assert (take(store, 2, **where), len(seen)) == ([101, 102], 103)
+    seen.clear()
+    assert (take(store, 2, **where), len(seen)) == ([101, 102], 2)
     assert take(store, 1, **where) == [5]
 
 

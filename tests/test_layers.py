@@ -9,7 +9,7 @@ import tqlite
 
 LAYERS = [
     *("errors", "crashpoints", "values", "disk", "catalog", "engine", "tensors", "formats"),
-    *("meta", "listing", "scan", "stats", "asynchronous", "queues", "data", "buffers"),
+    *("meta", "listing", "scans", "asynchronous", "queues", "data", "buffers"),
     *("store", "transferqueue", "alias"),
 ]
 

@@ -82,7 +82,7 @@ def test_what_a_scan_yields(run, options, expected):
         ({"partition": "r"}, tqlite.KeyNotFoundError, "there are: 'p', 'q'"),
         ({"partition": "p", "keys": "x"}, tqlite.KeyNotFoundError, "'x'"),
         ({"keys": "a"}, tqlite.UsageError, "partition"),
-        ({"fields": "idz"}, tqlite.FieldNotFoundError, "'ids'"),
+        ({"fields": "idz"}, tqlite.FieldNotFoundError, "mean 'ids'"),
         ({"where": "step ="}, tqlite.UsageError, "where"),
         ({"limit": -1}, tqlite.InvalidInputError, "limit"),
     ],
@@ -211,3 +211,14 @@ def test_create_false_opens_only_a_store_that_exists(path):
 def test_follow_refuses_a_limit_that_scan_would(store):
     with pytest.raises(tqlite.InvalidInputError, match="limit"):
         store.follow("p", limit=-1)
+
+
+def test_a_notebook_shows_small_tables_in_which_text_stays_text(run):
+    run.kv_batch_put(list("fghij"), "p", {"text": ["<b>$x$" * 99] * 5}, [{"<i>": 1}] * 5)
+    dataset = run.dataset("p", keys=list("dcba"), batch_size=2, shuffle=True)
+    store, scan, batches = (each._repr_html_() for each in (run, run.scan("p"), dataset))
+    assert "<td>p</td><td>9</td>" in store
+    assert "<td>b</td><td>0</td><td>b</td><td>int64[1]</td><td>2</td>" in scan
+    assert (scan.count("<tr>"), "<b>" in scan, "<i>" in scan) == (7, False, False)
+    assert "<td>d</td><td>int64[3]</td><td>2</td><td>z</td>" in batches
+    assert dataset.epoch == 0

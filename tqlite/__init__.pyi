@@ -32,8 +32,9 @@ from tqlite.errors import (
 from tqlite.meta import KVBatchMeta as KVBatchMeta
 from tqlite.queues.claim import Claim as Claim
 from tqlite.queues.status import TaskStatus as TaskStatus
-from tqlite.scan import Scan as Scan
-from tqlite.stats import Figures as Figures, GroupStats as GroupStats
+from tqlite.scans.scan import Scan as Scan
+from tqlite.scans.stats import GroupStats as GroupStats
+from tqlite.scans.tallies import Figures as Figures
 from tqlite.store import Store as Store, creating as creating, open as open
 from tqlite.transferqueue.batch_meta import BatchMeta as BatchMeta
 from tqlite.transferqueue.client import (

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from tqlite import asynchronous, listing, scan, stats
+from tqlite import asynchronous, listing
 from tqlite.catalog import reads
 from tqlite.disk import files
-from tqlite.engine import checkpoints, clearing, directory, info, verification, waiting
+from tqlite.engine import checkpoints, clearing, directory, info, spelling, verification, waiting
 from tqlite.engine.compaction import Progress
 from tqlite.engine.engine import Compression, Handle, Options, compression_setting
 from tqlite.engine.info import PartitionInfo, StoreInfo
@@ -25,10 +25,13 @@ from tqlite.meta import KVBatchMeta, of_batch
 from tqlite.queues import claim, consumers, endings, status
 from tqlite.queues.claim import Claim
 from tqlite.queues.status import TaskStatus
-from tqlite.scan import Scan
-from tqlite.stats import GroupStats
+from tqlite.scans import following, notebook, scan, stats
+from tqlite.scans.ordering import Order
+from tqlite.scans.scan import Scan
+from tqlite.scans.stats import GroupStats
 from tqlite.tensors import tagging
 from tqlite.values.dtypes import name_of
+from tqlite.values.expressions import Where, compile_where
 from tqlite.values.names import (
     check_choice,
     check_count,
@@ -39,7 +42,6 @@ from tqlite.values.names import (
     shown,
 )
 from tqlite.values.sample import Sample
-from tqlite.values.where import Where, compile_where
 
 if TYPE_CHECKING:
     import torch
@@ -197,6 +199,13 @@ class Store:
             f"{listed(list(partitions), 5)}>"
         )
 
+    def _repr_html_(self) -> str | None:
+        return (
+            None
+            if self.closed
+            else notebook.of_partitions(repr(self), self.partitions(cleared=True))
+        )
+
     def __enter__(self) -> "Store":
         return self
 
@@ -323,8 +332,8 @@ class Store:
     ) -> dict[str, dict[str, Any]]:
         """`{partition: {key: tag}}`, as of one moment, with keys in first-put order.
 
-        `where` filters by tag: text such as "step > 3 and split == 'train'", a mapping of values
-        that must be equal, or a function of the tag.
+        `where` is an expression such as "step > 3 and sum(rewards) > 0", a mapping of values that
+        must be equal, or a function of the tag. A name is a tag if the sample has it, else a field.
         """
         name = None if partition_id is None else _partition(partition_id)
         return listing.tags_by_key(self._handle, name, compile_where(where))
@@ -340,7 +349,7 @@ class Store:
     async_kv_clear = asynchronous.twin(kv_clear, writes=True)
 
     def clear_where(self, partition: str, where: Where) -> int:
-        """Remove the samples whose tags match, and count them. One that changes meanwhile stays."""
+        """Remove the samples that match, and count them. One that changes meanwhile stays."""
         if where is None:
             raise UsageError("clear_where needs a filter; to remove all, use clear_partition")
         with self.scan(_partition(partition), where=where, fields=()) as matching:
@@ -390,9 +399,10 @@ class Store:
         """Hold `count` samples for `task`, for the length of a `with` or `async with` block.
 
         It waits for samples that have `fields`, match `where`, and are neither held nor finished
-        by the task, and raises `TimeoutError` after `timeout` seconds. With `group_by`, a tag, they
-        come as whole groups of `group_size`. Leaving the block finishes them. An exception or the
-        death of the process gives them back, and after the third such failure they are set aside.
+        by the task, and raises `TimeoutError` after `timeout` seconds. With `group_by`, a tag or
+        a field, they come as whole groups of `group_size`. Leaving the block finishes them. An
+        exception or the death of the process gives them back, and after the third such failure
+        they are set aside.
 
         >>> with store.claim("train", "score", 8, fields="text") as meta:
         ...     texts = store.kv_batch_get_by_meta(meta)["text"]
@@ -423,10 +433,11 @@ class Store:
     ) -> Scan:
         """The samples of one partition, or of all, as they are now. It needs no torch.
 
-        They come in first-put order, or that of `keys`, or by `sort`: a tag, a field (a tensor
-        counts as its sum) or "key", descending after a minus. `where` is as in `kv_list`.
-        `fields=()` reads no values. `cleared` adds the samples that `keep_cleared` has kept.
-        A key that does not exist is an error, unless `missing="skip"`.
+        They come in first-put order, or that of `keys`, or by `sort`: an expression, in which a
+        tensor by itself counts as its sum, descending after a minus. `where` is as in `kv_list`.
+        `fields` are names, or expressions such as "sum(rewards)", and `fields=()` reads no values.
+        `cleared` adds the samples that `keep_cleared` has kept. A key that does not exist is an
+        error, unless `missing="skip"`.
 
         >>> for sample in store.scan("train", sort="-reward", limit=3):
         ...     print(sample.key, sample.tag, sample.fields["reward"])
@@ -438,7 +449,7 @@ class Store:
             None if keys is None else check_names(keys, "key"),
             compile_where(where),
             None if fields is None else field_paths(fields),
-            None if sort is None else check_name(sort, "sort"),
+            None if sort is None else Order.of(check_name(sort, "sort")),
             None if limit is None else check_count("limit", limit, 0),
             bool(cleared),
             check_choice("missing", missing, ("error", "skip")) == "skip",
@@ -456,8 +467,14 @@ class Store:
         """Yield lists of a partition's samples, without values: first those that are there, and
         then those that are put or changed, for ever or up to `limit`."""
         limit = None if limit is None else check_count("limit", limit, 0)
-        wanted = scan.Wanted(where=compile_where(where), limit=limit, kept=cleared)
-        return scan.follow(self._handle, _partition(partition), wanted)
+        name, test = _partition(partition), compile_where(where)
+        return following.follow(self._handle, name, test, limit, kept=cleared)
+
+    def check_where(self, partition: str | None, where: Where, *, cleared: bool = False) -> None:
+        """Raise `FieldNotFoundError`, offering the nearest name, if `where` has a name that no
+        sample has. A filter by itself takes such a name for one that is yet to be put."""
+        if test := compile_where(where):
+            spelling.check_in_store(self._handle, partition, [test], kept=cleared)
 
     def stats(
         self,
@@ -468,15 +485,16 @@ class Store:
         where: Where = None,
         cleared: bool = False,
     ) -> list[GroupStats]:
-        """Counts, ranges, lengths and histograms of the fields and tags in `fields`, or of all.
+        """Counts, ranges, lengths and histograms of `fields`, or of all fields and tags.
 
-        There is an entry for each partition, or for each of its values of the tags in `by`.
+        There is an entry for each partition, or for each of its values of `by`. Both take
+        expressions. A tensor's figures are over its elements, but a per-token reward is summed.
 
         >>> [(each["group"], each["fields"]["reward"]["mean"]) for each in store.stats(by="step")]
         """
-        tags, wanted = check_names(by, "tag name"), check_names(fields, "field name")
+        grouping, wanted = check_names(by, "name"), check_names(fields, "field name")
         with self.scan(partition, where=where, cleared=cleared) as samples:
-            return stats.gather(samples, tags, wanted)
+            return stats.gather(samples, grouping, wanted)
 
     def export_to(
         self,

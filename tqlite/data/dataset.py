@@ -17,6 +17,7 @@ from tqlite.data.reading import Reading, Transform
 from tqlite.data.selection import Snapshot
 from tqlite.data.shares import Share
 from tqlite.errors import InvalidTypeError, NeverStopping, brief
+from tqlite.scans import notebook
 from tqlite.values.extents import Ints
 from tqlite.values.names import check_count
 
@@ -87,6 +88,14 @@ class Dataset(data.IterableDataset[Any]):
             f"<tqlite.Dataset of {len(batcher)} samples of {batcher.partitions}, rank "
             f"{self.rank} of {self.world_size}>"
         )
+
+    def _repr_html_(self) -> str:
+        batcher = self._reading.share.batcher
+        first = np.arange(min(len(batcher), notebook.ROWS + 1))
+        named = [(("key",), batcher.keys), *batcher.fields, *batcher.tags]
+        names = [".".join(path) for path, _ in named]
+        rows = zip(*(source.rows(first) for _, source in named), strict=True)
+        return notebook.of_rows(repr(self), (dict(zip(names, row, strict=True)) for row in rows))
 
     def __iter__(self) -> Iterator[Any]:
         reading = self._reading

@@ -17,7 +17,7 @@ from tqlite.engine.engine import Handle
 from tqlite.engine.put import Block, Put
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.formats import tables, users
-from tqlite.scan import Scan
+from tqlite.scans.scan import Scan
 from tqlite.tensors import encode
 
 Function = Callable[[dict[str, Any]], Any]

@@ -15,6 +15,7 @@ from tqlite.catalog.connection import Database
 from tqlite.data.field_extents import ABSENT, FieldExtents
 from tqlite.data.texts import Texts
 from tqlite.data.views import Pick, Query
+from tqlite.engine import lookups
 from tqlite.engine.engine import Handle
 from tqlite.errors import DamagedError, FieldNotFoundError, InvalidInputError, brief
 from tqlite.tensors import tagging
@@ -149,14 +150,16 @@ class _Page(NamedTuple):
 
     keys: Texts
     fields: dict[FieldPath, FieldExtents]
-    tags: Batch
+    rest: Batch  # Its tags, and what else the filters need.
 
     @classmethod
     def of(cls, batch: Batch, query: Query) -> "_Page":
         asked = None if query.picks is None else [pick.path for pick in query.picks]
         paths = selected(batch.all_paths(), asked)
         fields = {path: FieldExtents.of(batch.columns(path), len(batch)) for path in paths}
-        return cls(Texts.of(batch.keys), fields, batch.only_tags())
+        only_tags = not any(lookups.goes_beyond_tags(test, batch) for test in query.tests)
+        rest = batch.only_tags() if only_tags else batch.undecoded()
+        return cls(Texts.of(batch.keys), fields, rest)
 
     def field(self, path: FieldPath) -> FieldExtents:
         return self.fields.pop(path, None) or FieldExtents.of([], self.keys.size)
@@ -165,7 +168,8 @@ class _Page(NamedTuple):
 def _batches(db: Database, query: Query, *, hasty: bool) -> Iterator[Batch]:
     """In first-put order, or that of the keys asked for, each as often as it was asked."""
     [partition] = reads.chosen_partitions(db, query.partition, kept=query.cleared)
-    parts = reads.Parts(numbers=False, tags=bool(query.tests or query.tags))
+    parts = reads.Parts(numbers=False, tags=bool(query.tags))
+    parts = lookups.parts_for(db, partition, query.tests, parts)
     tables = reads.tables_for(kept=query.cleared)
     if query.keys is None:
         walk = partition, reads.Scope(tables), parts, reads.LARGE_PAGE
@@ -195,7 +199,7 @@ def select(handle: Handle, query: Query) -> Selection:
     values: dict[str, list[Texts]] = {name: [] for name in query.tags}
     matches = [np.zeros(0, bool)]
     while pages:
-        batch = pages.pop(0).tags
+        batch = pages.pop(0).rest
         matches.append(_matching(batch, query, handle))
         for name, texts in values.items():
             texts.append(Texts.of(tags.value_texts(batch.tags, name)))
@@ -207,9 +211,10 @@ def select(handle: Handle, query: Query) -> Selection:
 
 def _matching(batch: Batch, query: Query, handle: Handle) -> NDArray[np.bool_]:
     match = np.ones(len(batch), bool)
-    opened = tagging.opened_where_possible(batch.tags, handle.options) if query.tests else []
     for test in query.tests:
-        match[match] = [bool(test(opened[at])) for at in np.flatnonzero(match).tolist()]
+        opened = tagging.opened_where_possible(batch.tags, handle.options)
+        samples = lookups.Lookups(handle.engine.reader, batch, opened)
+        match[match] = list(map(bool, samples.compute(test, np.flatnonzero(match).tolist())))
     return match
 
 

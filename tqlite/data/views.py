@@ -16,8 +16,8 @@ from tqlite.errors import (
     listed,
 )
 from tqlite.values import names, tags as tag_codec
+from tqlite.values.expressions import Expression, Where, compile_where
 from tqlite.values.names import FieldPath
-from tqlite.values.where import Test, Where, compile_where
 
 KIND = "view"
 
@@ -96,7 +96,7 @@ class Query:
     partition: str
     picks: list[Pick] | None
     tags: list[str]
-    tests: list[Test]
+    tests: list[Expression]
     keys: list[str] | None
     skip_missing: bool
     cleared: bool

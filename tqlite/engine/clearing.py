@@ -14,10 +14,11 @@ from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database
 from tqlite.catalog.tables import KEPT, LIVE
 from tqlite.disk import calls
+from tqlite.engine import lookups
 from tqlite.engine.engine import Handle
 from tqlite.errors import DamagedError, DiskError
 from tqlite.values.batch import ID_BITS, Batch, Partition
-from tqlite.values.where import Test
+from tqlite.values.expressions import Expression
 
 # `reads.by_keys` or `reads.by_ids`.
 Find = Callable[[Database, Partition, Any, str, reads.Parts], Batch]
@@ -116,16 +117,20 @@ def _drop_kept(numbers: Sequence[int], changes: Changes, parts: reads.Parts) -> 
 
 
 def matching_kept(
-    handle: Handle, partitions: Sequence[Partition], where: Test | None
+    handle: Handle, partitions: Sequence[Partition], where: Expression | None
 ) -> list[Sequence[int]]:
     """Their row numbers, page by page. A filter is users' code, so this is no part of a call."""
-    pages: list[Sequence[int]] = []
-    for partition in partitions:
-        parts = reads.Parts(checked=where is not None)
-        for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,)), parts):
-            if matching := batch.where(map(where, batch.tags)) if where else batch:
-                pages.append(array("q", matching.numbers))
-    return pages
+    parts = reads.UNCHECKED if where is None else reads.STAMPED
+
+    def look() -> list[Sequence[int]]:
+        return [
+            array("q", matching.numbers)
+            for partition in partitions
+            for batch in reads.pages(handle.read, partition, reads.Scope((KEPT,)), parts)
+            if (matching := lookups.matching(handle.engine.reader, batch, where))
+        ]
+
+    return lookups.despite_compaction(handle, look)
 
 
 @calls.shielded

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from tqlite.disk.memory import MappedSegments
 from tqlite.disk.reader import Reader
 from tqlite.errors import DamagedError, PickleNotAllowedError, brief
-from tqlite.values import objects
+from tqlite.values import dtypes, objects, sums
 from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import RawTensor
 from tqlite.values.extents import Data, Ints, split_bytes
@@ -112,6 +112,13 @@ def raw_values(column: Column, data: Data) -> list[Any]:
     field, extents = column.field, column.extents
     sizes = extents.raw_sizes(field.itemsize).tolist()
     if field.is_object:
-        return objects.decode(split_bytes(data.data, sizes))
+        as_json = objects.decode_json(data, sums.starts_of(extents.shapes[:, 0]))
+        return as_json or objects.decode(split_bytes(data.data, sizes))
     rows = zip(extents.shapes.tolist(), split_bytes(data, sizes), strict=True)
     return [RawTensor(field.dtype, field.itemsize, tuple(shape), part) for shape, part in rows]
+
+
+def elements(column: Column, data: Data) -> dtypes.Array:
+    """Those of all rows, back to back and without torch. Complex ones count as their magnitude."""
+    array = dtypes.widened(column.field.dtype, column.field.itemsize, data)
+    return abs(array) if array.dtype.kind == "c" else array

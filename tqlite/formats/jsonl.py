@@ -1,6 +1,7 @@
 """Exports in JSON Lines: one sample a line, with the types that make the round trip exact."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
@@ -27,7 +28,8 @@ def _line(sample: Sample) -> str:
     line = sample.as_json()
     if type(sample._tag) is tags.Extended:
         line["exact_tag"] = tags.as_json(sample._tag)
-    line["types"] = [_type_of(path, value) for path, value in sample._values.items()]
+    stored = (item for item in sample._values.items() if item[0] in sample.types)
+    line["types"] = list(itertools.starmap(_type_of, stored))
     if sample.cleared:
         line["cleared"] = True
     line["stamps"] = sample._stamps

@@ -140,10 +140,8 @@ def _forms(column: Column, data: Data) -> set[int]:
 
 def _values(column: Column, data: Data) -> tuple[list[Any], bool]:
     """With whether they are nothing but JSON."""
-    if not column.field.is_object:
-        return raw_values(column, data), False
-    values = objects.decode_json(data, sums.starts_of(column.extents.shapes[:, 0]))
-    return values or raw_values(column, data), ord("x") not in _forms(column, data)
+    are_json = column.field.is_object and ord("x") not in _forms(column, data)
+    return raw_values(column, data), are_json
 
 
 def _texts(column: Column, data: Data) -> Any:

@@ -3,7 +3,7 @@ makes the round trip exact."""
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tqlite.disk.reader import Reader
+from tqlite.engine.lookups import Lookups
 from tqlite.engine.reading import ValueReader
 from tqlite.formats import exports, records
 from tqlite.formats.out_columns import FieldColumn, TagColumn
 from tqlite.values import tags
 from tqlite.values.batch import Batch
+from tqlite.values.expressions import UNKNOWN, Expression
 from tqlite.values.names import FieldPath
 from tqlite.values.sample import name_text, to_json
 from tqlite.values.schema import Schema
@@ -27,42 +29,39 @@ _TIME = pa.timestamp("us", "UTC")
 _STAMPS = {"attempt": pa.int64(), "put_at": _TIME, "cleared_at": _TIME}
 
 
-def write(file: IO[bytes], pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> None:
-    table = _Table(pieces, reader, paths)
-    options = {
-        "compression": "zstd",
-        "write_page_checksum": True,
-        "write_statistics": table.scalars,
-        "use_dictionary": table.scalars,
-    }
-    with pq.ParquetWriter(file, table.schema, **options) as writer, ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(lambda: None)
-        for batch in table.batches():  # Each is made while the last is written.
-            writing.result()
-            writing = pool.submit(writer.write_batch, batch)
-        writing.result()
+class Table:
+    """It goes through the pieces twice, because Arrow needs its columns' types first.
 
+    The note leaves the `computed` columns out, so an import takes them as users' additions.
+    """
 
-def arrow_reader(pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> Any:
-    table = _Table(pieces, reader, paths)
-    return pa.RecordBatchReader.from_batches(table.schema, table.batches())
-
-
-class _Table:
-    """It goes through the pieces twice, because Arrow needs its columns' types first."""
-
-    def __init__(self, pieces: Pieces, reader: Reader, paths: Sequence[FieldPath]) -> None:
+    def __init__(
+        self,
+        pieces: Pieces,
+        reader: Reader,
+        paths: Sequence[FieldPath],
+        computed: Mapping[str, Expression],
+    ) -> None:
         self._pieces, self._reader = pieces, reader
         fields = {path: FieldColumn(path) for path in paths}
+        computed_columns = {text: TagColumn() for text in computed}
         tag_columns: dict[str, TagColumn] = collections.defaultdict(TagColumn)
         for batch, value_reader in self._readable():
             for column in fields.values():
                 column.see(batch, value_reader)
+            for text, expression in computed.items():
+                computed_columns[text].see(self._cells(batch, expression))
             for name, values in _by_name(batch.tags).items():
                 tag_columns[name].see(values)
         self._taken = {"partition", "key", "", exports.NOTE}
         self._fields = {
             self._name("_".join(path)): each for path, each in fields.items() if each.settle()
+        }
+        for each in computed_columns.values():
+            if not each.settle():
+                each.type = pa.float64()
+        self._computed = {
+            self._name(text): (computed[text], each) for text, each in computed_columns.items()
         }
         self._tags = {
             self._name(exports.TAG + name): (name, each)
@@ -72,7 +71,7 @@ class _Table:
         self._stamps = {self._name(name): kind for name, kind in _STAMPS.items()}
         types = {"partition": pa.string(), "key": pa.string()}
         types |= {name: column.type for name, column in self._fields.items()}
-        types |= {name: column.type for name, (_, column) in self._tags.items()}
+        types |= {name: column.type for name, (_, column) in (self._computed | self._tags).items()}
         types |= self._stamps | {exports.NOTE: pa.string()}
         features = {
             name: each.feature for name, each in self._fields.items() if each.form == exports.IMAGES
@@ -81,8 +80,32 @@ class _Table:
             {"huggingface": json.dumps({"info": {"features": features}})} if features else None
         )
         self.schema = pa.schema(types, metadata)
-        self.scalars = [name for name, kind in types.items() if not pa.types.is_nested(kind)]
         self._shared_notes: dict[tuple[Schema, bool], str] = {}
+
+    def write(self, file: IO[bytes]) -> None:
+        scalars = [field.name for field in self.schema if not pa.types.is_nested(field.type)]
+        options = {
+            "compression": "zstd",
+            "write_page_checksum": True,
+            "write_statistics": scalars,
+            "use_dictionary": scalars,
+        }
+        with (
+            pq.ParquetWriter(file, self.schema, **options) as writer,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            writing = pool.submit(lambda: None)
+            for batch in self.batches():  # Each is made while the last is written.
+                writing.result()
+                writing = pool.submit(writer.write_batch, batch)
+            writing.result()
+
+    def reader(self) -> Any:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+
+    def _cells(self, batch: Batch, expression: Expression) -> list[Any]:
+        values = Lookups(self._reader, batch).compute(expression)
+        return [None if value is UNKNOWN else value for value in values]
 
     def _readable(self) -> Iterator[tuple[Batch, ValueReader]]:
         for batch in self._pieces():
@@ -107,6 +130,8 @@ class _Table:
                 arrays.append(array)
                 for row, value in inexact.items():
                     exact[row].setdefault("fields", {})[name] = records.exact_text(value)
+            for expression, cells in self._computed.values():
+                arrays.append(cells.array(self._cells(batch, expression))[0])
             arrays += self._tag_arrays(batch.tags, exact)
             attempts, put_at, _, cleared_at = np.array(batch.stamps, np.int64).T
             arrays += [

@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tqlite import asynchronous
@@ -17,17 +18,19 @@ from tqlite.catalog.claims import End
 from tqlite.catalog.connection import Database
 from tqlite.catalog.tasks import Needs
 from tqlite.disk import calls, threads
+from tqlite.engine import lookups
 from tqlite.engine.engine import Handle
 from tqlite.errors import InvalidInputError, TqliteError, UsageError, listed
 from tqlite.meta import KVBatchMeta, of_batch
 from tqlite.queues import endings
 from tqlite.queues.requests import Request
 from tqlite.tensors import tagging
-from tqlite.values import names, where as filters
+from tqlite.values import expressions, names
 from tqlite.values.batch import Batch, Partition
-from tqlite.values.where import Test, Where
+from tqlite.values.expressions import UNKNOWN, Expression, Where
 
-_Chosen = dict[int, str | None]  # Each sample's id, with the tag for which it was chosen.
+# Each sample's id, with the tag for which it was chosen, and its extents if those mattered.
+_Chosen = dict[int, tuple[str, bytes | None] | None]
 
 _TAGS = reads.Parts(extents=False)
 _FIRST_PAGE = 256
@@ -42,7 +45,7 @@ class Wanted(NamedTuple):
     task: str
     count_: int
     needs: Needs
-    test: Test | None
+    test: Expression | None
     group_by: str | None
     group_size: int
     timeout: float | None
@@ -67,12 +70,12 @@ class Wanted(NamedTuple):
             raise InvalidInputError(
                 f"count ({count}) is in samples, and must be a multiple of group_size ({size})"
             )
-        test = filters.compile_where(where)
+        test = expressions.compile_where(where)
         return cls(
             names.check_name(partition, "partition"),
             names.check_name(task, "task"),
             count,
-            Needs([] if fields is None else names.field_paths(fields), filters.as_json(where)),
+            Needs([] if fields is None else names.field_paths(fields), expressions.as_json(where)),
             test,
             None if group_by is None else names.check_name(group_by, "group_by"),
             size,
@@ -85,7 +88,7 @@ class Wanted(NamedTuple):
             f"{self.count_} samples",
             fields and f"with fields {listed(fields)}",
             self.test and "that match the filter",
-            self.group_by and f"in groups of {self.group_size} by the tag {self.group_by!r}",
+            self.group_by and f"in groups of {self.group_size} by {self.group_by!r}",
             f"for task {self.task!r} in partition {self.partition!r}",
         ]
         return " ".join(part for part in parts if part)
@@ -108,9 +111,10 @@ class _Request(Request):
         patience = math.inf if wanted.timeout is None else wanted.timeout
         super().__init__(handle, wanted.partition, wanted.task, wanted.needs, patience)
         self._wanted = wanted
+        self._group = expressions.compile_value(wanted.group_by) if wanted.group_by else None
 
     def take(self) -> Batch | None:
-        while chosen := self._choose():
+        while chosen := lookups.despite_compaction(self.handle, self._choose):
             if batch := self.commit(functools.partial(self._hold_if_unchanged, chosen)):
                 return batch
         return None
@@ -120,14 +124,16 @@ class _Request(Request):
         batch = reads.by_ids(changes.db, task.partition, ids)
         if len(batch) < len(ids) or len(tasks.among_unconsumed(changes.db, task, ids)) < len(ids):
             return None
-        if self._goes_by_tags and list(batch.tag_texts) != list(chosen.values()):
-            return None
+        if self._goes_by_values:
+            now = zip(batch.tag_texts, batch.packed_rows, chosen.values(), strict=True)
+            if any(then not in ((tag, None), (tag, extents)) for tag, extents, then in now):
+                return None
         self.hold(changes, task, ids)
         return batch
 
     @property
-    def _goes_by_tags(self) -> bool:
-        return bool(self._wanted.test or self._wanted.group_by)
+    def _goes_by_values(self) -> bool:
+        return bool(self._wanted.test or self._group)
 
     def _ready(self, db: Database, start: int, limit: int) -> tuple[Partition, list[int]]:
         task = self.find_task(db)
@@ -141,7 +147,7 @@ class _Request(Request):
         """Nothing if too few are ready."""
         count = self._wanted.count_
         _, first = self.handle.read(self._ready, 0, count)
-        if len(first) < count or not self._goes_by_tags:
+        if len(first) < count or not self._goes_by_values:
             return dict.fromkeys(first) if len(first) == count else {}
         bookmarks, started = _bookmarks.setdefault(self.handle, {}), time.monotonic()
         mark = bookmarks.pop(task := (self.partition, self.task), None)
@@ -159,31 +165,44 @@ class _Request(Request):
         wanted, chosen = self._wanted, _Chosen()
         groups: dict[object, _Chosen] = collections.defaultdict(dict)
         looked_at = 0
-        for looked_at, (id, text, tag) in enumerate(self._candidates(start), 1):
-            name = id if wanted.group_by is None else _group_name(tag.get(wanted.group_by))
-            if name is None or (wanted.test and not wanted.test(tag)):
-                continue
-            groups[name][id] = text
-            if len(groups[name]) == wanted.group_size:
-                chosen |= groups.pop(name)
-                if len(chosen) == wanted.count_:
-                    return chosen, looked_at
+        for batch in self._candidates(start):
+            ids, texts, extents = batch.ids, batch.tag_texts, batch.packed_rows
+            for row, name in self._matching(batch):
+                groups[name][ids[row]] = texts[row], extents[row] if extents else None
+                if len(groups[name]) == wanted.group_size:
+                    chosen |= groups.pop(name)
+                    if len(chosen) == wanted.count_:
+                        return chosen, looked_at + row + 1
+            looked_at += len(batch)
         return {}, looked_at
 
-    def _candidates(self, start: int) -> Iterator[tuple[int, str, Any]]:
+    def _matching(self, batch: Batch) -> Iterable[tuple[int, object]]:
+        """The rows that match, each with the name of its group."""
+        tags = tagging.opened_where_possible(batch.tags, self.handle.options)
+        samples = lookups.Lookups(self.handle.engine.reader, batch, tags)
+        rows: Sequence[int] = range(len(batch))
+        if test := self._wanted.test:
+            rows = list(itertools.compress(rows, samples.compute(test)))
+        if self._group is None:
+            return zip(rows, rows, strict=True)
+        named = zip(rows, samples.compute(self._group, rows), strict=True)
+        return [(row, _group_name(v)) for row, v in named if v is not None and v is not UNKNOWN]
+
+    def _candidates(self, start: int) -> Iterator[Batch]:
         def page(db: Database, start: int, size: int) -> Batch:
-            return reads.by_ids(db, *self._ready(db, start, size), parts=_TAGS)
+            partition, ids = self._ready(db, start, size)
+            parts = lookups.parts_for(db, partition, [self._wanted.test, self._group], _TAGS)
+            return reads.by_ids(db, partition, ids, parts=parts)
 
         size = max(self._wanted.count_, min(_FIRST_PAGE, 4 * self._wanted.count_))
         while batch := self.handle.read(page, start, size):
             calls.check()
-            tags = tagging.opened_where_possible(batch.tags, self.handle.options)
-            yield from zip(batch.ids, batch.tag_texts, tags, strict=True)
+            yield batch
             start, size = batch.ids[-1] + 1, min(4 * size, reads.PAGE)
 
 
 def _group_name(value: Any) -> object:
-    return value if isinstance(value, str | int | float | None) else (repr(value),)
+    return value if isinstance(value, str | int | float) else (repr(value),)
 
 
 class Claim:

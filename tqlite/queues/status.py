@@ -8,14 +8,14 @@ from tqlite.catalog.claims import Claim, End
 from tqlite.catalog.connection import Database
 from tqlite.catalog.copying import Scratch
 from tqlite.catalog.tasks import Task
-from tqlite.engine import holders
+from tqlite.engine import holders, lookups
 from tqlite.engine.engine import Handle
-from tqlite.values import stamps, tags
-from tqlite.values.sample import as_numpy
-from tqlite.values.where import compile_where
+from tqlite.errors import InvalidInputError
+from tqlite.values import stamps
+from tqlite.values.expressions import compile_where
 
 _KEYS_SHOWN = 100
-_TAGS = reads.Parts(extents=False, stamps=True)
+_STAMPS = reads.Parts(keys=False, tags=False, extents=False, stamps=True)
 
 
 class TaskStatus(TypedDict):
@@ -75,18 +75,18 @@ def offered_again(db: Database, directory: str, task: Task) -> set[int]:
 def of_all(handle: Handle, partition: str | None) -> list[TaskStatus]:
     def read(db: Database) -> list[TaskStatus]:
         chosen = reads.chosen_partitions(db, partition, kept=partition is not None)
-        return [_of_task(db, handle.path, task) for each in chosen for task in tasks.of(db, each)]
+        return [_of_task(db, handle, task) for each in chosen for task in tasks.of(db, each)]
 
     if handle.read(reads.format_of) > 1:
-        return handle.read(read)
+        return lookups.despite_compaction(handle, lambda: handle.read(read))
     copy = handle.read(Scratch.copy_of)
     copy.change(lambda changes: None)
     return copy.run(read)
 
 
-def _of_task(db: Database, directory: str, task: Task) -> TaskStatus:
-    claimed, now = standing(db, directory, task), stamps.now()
-    waiting = list(_waiting_since(db, task, claimed.offered_again))
+def _of_task(db: Database, handle: Handle, task: Task) -> TaskStatus:
+    claimed, now = standing(db, handle.path, task), stamps.now()
+    waiting = list(_waiting_since(db, handle, task, claimed.offered_again))
     set_aside = sorted(claimed.set_aside.union(claims.set_aside(db, task)))
     progress = tasks.progress(db, task.id)
     for batch in claimed.finished:
@@ -107,17 +107,21 @@ def _of_task(db: Database, directory: str, task: Task) -> TaskStatus:
     }
 
 
-def _waiting_since(db: Database, task: Task, offered_again: set[int]) -> Iterator[int]:
+def _waiting_since(
+    db: Database, handle: Handle, task: Task, offered_again: set[int]
+) -> Iterator[int]:
     """For each sample that is ready for the task, when it was last written."""
     needs = tasks.needs(db, task)
     test = compile_where(needs.where)
     schemas = [used.schema for used in reads.live_usage(db, task.partition, needs.paths)]
     ids = [*offered_again, *tasks.unconsumed(db, task, schemas, -1)]
-    parts = _TAGS._replace(keys=bool(test), tags=bool(test))
+    parts = lookups.parts_for(db, task.partition, [test], _STAMPS._replace(keys=bool(test)))
     for start in range(0, len(ids), reads.PAGE):
         batch = reads.by_ids(db, task.partition, ids[start : start + reads.PAGE], parts=parts)
-        if test:
-            batch = batch.where(map(test, tags.opened(batch.tags, as_numpy)))
+        try:
+            batch = lookups.matching(handle.engine.reader, batch, test)
+        except InvalidInputError:  # The task's own claims raise this, and get nothing.
+            return
         yield from (each.written_at or each.put_at for each in batch.stamps)
 
 

@@ -235,6 +235,9 @@ class Batch:
     def common_names(self) -> list[str]:
         return sorted(frozenset.intersection(*(schema.names for schema in set(self.schemas))))
 
+    def all_names(self) -> frozenset[str]:
+        return frozenset[str]().union(*(schema.names for schema in set(self.schemas)))
+
     def common_paths(self) -> list[FieldPath]:
         """The fields that every sample has, sorted."""
         if len(self.groups) == 1:

@@ -34,6 +34,7 @@ class Sample:
     Tensors are NumPy arrays, with bfloat16 and float8 as float32. Images come as `RawImage`, and
     pickles, which a scan never opens, as `Pickled`. `types` has the `FieldType` of each field that
     the sample has, read or not, by its path: `("name",)`, or longer if it is nested.
+    `sort_value` is what a sorted scan has ordered it by, or None.
     """
 
     partition: str
@@ -43,6 +44,7 @@ class Sample:
     cleared: bool = False
     types: Mapping[FieldPath, FieldType] = dataclasses.field(default_factory=dict)
     _stamps: stamps.Stamps = stamps.UNKNOWN
+    sort_value: float | str | None = None
 
     @property
     def tag(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def as_numpy(raw: objects.Raw) -> Any:
 def _opened(value: Any) -> Any:
     if isinstance(value, RawTensor):
         return as_numpy(value)
-    if type(value) is str:
+    if isinstance(value, str | int | float | None):
         return value
     # Only the codec knows every container that a tensor can be in.
     return objects.decode([memoryview(objects.Encoder().encode(value))], as_numpy)[0]

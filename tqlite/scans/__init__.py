@@ -1,0 +1,1 @@
+"""Looking at samples without torch: scans, their order, and statistics."""
