@@ -22,6 +22,7 @@ Detokenize = Callable[[FieldPath, Any], str | None]
 
 _ITEMS, _CHARACTERS = 24, 2000
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
+_COMPUTED = FieldType("object", None)
 _NOT_TOKENS = ("mask", "position", "type_id", "length", "index")
 
 
@@ -40,10 +41,20 @@ def title(sample: Sample) -> str:
     return f"{sample.key} (cleared)" if sample.cleared else sample.key
 
 
-def history(sample: Sample, cleared: bool) -> dict[str, Any]:
-    """For JSON. `cleared` is whether kept samples were asked for."""
+def sort_name(sort: str) -> str:
+    return sort[1:] if sort.startswith(("+", "-")) else sort
+
+
+def sort_text(sample: Sample) -> str:
+    value = sample.sort_value
+    return "" if value is None else value if isinstance(value, str) else summary(value)
+
+
+def history(sample: Sample, cleared: bool, sort: str | None) -> dict[str, Any]:
+    """For JSON. `cleared` and `sort` are what was asked for."""
+    place = {"sort_value": sample.sort_value} if sort else {}
     ending = {"cleared": sample.cleared, "cleared_at": sample.cleared_at} if cleared else {}
-    return {"put_at": sample.put_at, "attempt": sample.attempt, **ending}
+    return {"put_at": sample.put_at, "attempt": sample.attempt, **ending, **place}
 
 
 def history_text(sample: Sample) -> str:
@@ -141,7 +152,7 @@ def readable(
 ) -> Iterator[tuple[str, str, str]]:
     """Each field's name, its type, and its value, which may have several lines."""
     for path, value in sample.leaves.items():
-        stored = sample.types[path]
+        stored = sample.types.get(path, _COMPUTED)
         is_plain_object = stored.shape is None and not isinstance(value, Pickled | RawImage)
         kind = type(value).__name__ if is_plain_object else type_text(stored)
         text = value if isinstance(value, str) else detokenize(path, value)

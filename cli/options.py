@@ -7,20 +7,32 @@ from types import ModuleType
 
 import click
 
+import tqlite
+
 
 def name(text: str) -> str:
     """A click type. Bytes that are not UTF-8 raise a `ValueError`, which makes a usage error."""
     return text.encode().decode()
 
 
+def _partitions(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """For shell completion. Shells insert a name as it is, so only plain ones are offered."""
+    try:
+        with tqlite.open(context.params["store"] or "", readonly=True) as opened:
+            names = opened.partitions(cleared=True)
+    except (tqlite.TqliteError, OSError):
+        return []
+    return [each for each in names if each.startswith(start) and re.fullmatch(r"[\w./@+-]+", each)]
+
+
 output = functools.partial(click.option, "--output", "-o", type=click.Path(), metavar="FILE")
 store = click.argument("store", type=click.Path())
-partition = click.argument("partition", type=name)
-some_partition = click.argument("partition", type=name, required=False)
+partition = click.argument("partition", type=name, shell_complete=_partitions)
+some_partition = click.argument("partition", type=name, required=False, shell_complete=_partitions)
 where = click.option(
     "--where",
     metavar="EXPR",
-    help='Only samples whose tags match, as in "step == 140 and score < 0.5".',
+    help='Only the samples that match, as in "step == 140 and sum(rewards) < 0.5".',
 )
 cleared = click.option(
     "--cleared", is_flag=True, help="Also the samples that keep_cleared has kept."
@@ -29,24 +41,22 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines
 limit = click.option("--limit", type=click.IntRange(0), metavar="N", help="At most N samples.")
 sort = click.option(
     "--sort",
-    metavar="[-]NAME",
-    help="Order by a tag, a field or `key`; descending with a leading minus.",
+    metavar="[-]EXPR",
+    help="Order by a tag, a field or an expression; descending with a leading minus.",
 )
 fields = click.option(
     "--field",
     "fields",
     type=name,
     multiple=True,
+    metavar="EXPR",
     callback=lambda _, __, names: names or None,
-    help="Only this field. Repeat it for more.",
+    help="Only this field, or an expression such as len(ids). Repeat it for more.",
 )
 tokenizer = click.option(
     "--tokenizer",
     metavar="NAME",
     help="Show token ids as text: a Hugging Face model's name, or a folder with a tokenizer.json.",
-)
-by = click.option(
-    "--by", type=name, metavar="TAG", help="Group the samples by a tag, such as the step."
 )
 format = click.option(
     "--format",

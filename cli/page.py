@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tqlite import Figures, GroupStats, Sample
 
-from . import display, figures, terminal
+from . import display, figures, tables, terminal
 
 _COLOUR = "#2b6cb0"
 _MOST_PLOTS = 60
@@ -72,7 +72,11 @@ def _section(section: Section, detokenize: display.Detokenize) -> Iterator[str]:
     yield f"<table><tr>{headings}</tr>"
     for name, each in described:
         cells = "".join(f"<td>{_text(cell)}</td>" for cell in (name, *figures.cells(each)))
-        yield f'<tr class="odd">{cells}</tr>' if figures.not_finite(each) else f"<tr>{cells}</tr>"
+        yield (
+            f'<tr class="odd">{cells}</tr>'
+            if each.get("nan") or each.get("inf")
+            else f"<tr>{cells}</tr>"
+        )
     yield "</table>"
     if section.by is not None:
         yield f'<h3>By {_text(section.by)}</h3><div class="grid">'
@@ -120,7 +124,7 @@ def _histogram(numbers: Figures) -> Any:
 
 def _bars(bars: Iterable[tuple[str, float]]) -> Any:
     axes, (labels, lengths) = _axes(), zip(*bars, strict=True)
-    short = [terminal.cut(terminal.safe(label), 18) for label in labels]
+    short = [tables.cut(terminal.safe(label), 18) for label in labels]
     axes.barh(range(len(labels)), lengths, color=_COLOUR, tick_label=short)
     axes.invert_yaxis()
     return axes
@@ -131,7 +135,7 @@ def _trend(groups: Sequence[GroupStats], values: Sequence[float | None]) -> Any:
     points = [(group, y) for group, y in pairs if y is not None and group["group"] is not None]
     places = [group["group"] for group, _ in points]
     if not set(map(type, places)) <= {int, float}:
-        return _bars((figures.label(group), y) for group, y in points[:12])
+        return _bars((figures.label(group["group"]), y) for group, y in points[:12])
     axes = _axes()
     axes.plot(places, [y for _, y in points], color=_COLOUR, marker="." if len(points) < 60 else "")
     return axes

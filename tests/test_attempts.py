@@ -51,8 +51,8 @@ def test_a_new_attempt_starts_empty_and_keeps_what_was_left(path, caplog):
     assert [
         line.split()[:3] for line in cli("ls", path, "p", "--cleared").stdout.splitlines()[:2]
     ] == [
-        ["KEY", "ATTEMPT", "TAG"],
-        ["a", "(cleared)", "1"],
+        ["KEY", "KEPT", "ATTEMPT"],
+        ["a", "yes", "1"],
     ]
     assert "3, which has ended" in cli("info", path).stdout
 

@@ -4,7 +4,9 @@ import html.parser
 import json
 import math
 import os
+import re
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -385,3 +387,70 @@ def test_the_commands_load_no_torch(run, tmp_path):
         "compact --compress",
     ]
     assert python(code, run, *commands, cwd=tmp_path).endswith("set()\n")
+
+
+@pytest.mark.parametrize("width", [24, 40, 61, 80])
+def test_no_number_is_cut_in_a_narrow_terminal(store, path, width):
+    names = [f"a_long_measure_{n}" for n in range(9)]
+    for step in (1000001, 1000002):
+        tag = {"step": step, "lr": -1.237e-06, "loss": -1.237e-06, "kl": -1.237e-06}
+        store.kv_put(f"key{step}", "p", dict.fromkeys(names, torch.full([3], -1.237e-06)), tag)
+    fields = [word for name in names for word in ("--field", name)]
+    for command in (["stats"], ["stats", "--by", "step", *fields], ["ls", "p", "--sort", "lr"]):
+        output = cli(command[0], path, *command[1:], env={"COLUMNS": str(width)}).stdout
+        assert max(map(len, output.splitlines())) <= width
+        assert set(re.findall(r"-1[-\d.e]*", output)) == {"-1.237e-06"}
+        assert set(re.findall(r"10\d*", output)) <= {"1000001", "1000002", "1000000"}
+        if "--by" in command:
+            assert output.count("-1.237e-06") == 2 * len(names)
+
+
+def test_stats_by_step_lead_with_the_reward_and_name_what_does_not_fit(store, path):
+    for step, scores in enumerate([[0, 0.5], [0, 0, 0, 1.0]]):
+        fields = {f"field_{n}": torch.arange(step + n) for n in range(9)}
+        store.kv_put(str(step), "p", fields | {"rm_scores": torch.tensor(scores)}, {"step": step})
+    lines = cli("stats", path, "--by", "step", env={"COLUMNS": "80"}).stdout.splitlines()
+    assert [line.split()[:3] for line in lines[1:4]] == [
+        ["step", "SAMPLES", "sum(rm_scores)"],
+        ["0", "1", "0.5"],
+        ["1", "1", "1"],
+    ]
+    assert lines[4] == "Means are over samples."
+    assert "len(field_8)" in " ".join(lines[5:])
+
+
+def test_a_sorted_listing_shows_the_value(run):
+    chosen = [run, "train", "--sort", "-len(ids) * 1.5", "--limit", 1]
+    assert cli("ls", *chosen).stdout.splitlines()[1].split()[:2] == ["r3", "6"]
+    assert "sorted by len(ids) * 1.5: 6" in cli("get", *chosen).stdout
+    assert [each["sort_value"] for each in cli_json("ls", *chosen)] == [6]
+
+
+@pytest.mark.parametrize("command", ["ls train", "get train r0", "stats", "export -o -"])
+def test_kept_samples_that_are_left_out_are_mentioned(run, command):
+    name, *rest = command.split()
+    assert "--cleared also takes the 8 samples" in cli(name, run, *rest).stderr
+    assert "--cleared" not in cli(name, run, *rest, "--cleared").stderr
+
+
+def test_ordinary_text_is_not_escaped(store, path):
+    text = (
+        "\u0645\u06cc\u200c\u0631\u0648\u0645 \U0001f469\u200d\U0001f4bb a\xa0b\u3000c \U0001fae9"
+    )
+    store.kv_put("k", "p", {"text": text}, {"title": text})
+    assert cli("get", path, "p", "k").stdout.count(text) == 2
+    assert text in cli("ls", path, "p", env={"COLUMNS": "60"}).stdout
+
+
+def test_the_shell_completes_partitions(run):
+    with tqlite.open(run) as store:
+        for name in ("test", "t $(touch x)", "val"):
+            store.kv_put("k", name, tag={})
+
+    def completed(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(len(line.split()) - 1)}
+        environment = os.environ | words | {"_TQLITE_COMPLETE": "bash_complete"}
+        return subprocess.check_output([sys.executable, "-m", "tqlite"], env=environment).split()
+
+    assert completed(f"tqlite stats {run} t") == [b"plain,train", b"plain,test"]
+    assert completed(f"tqlite get {run}-typo t") == []

@@ -35,6 +35,7 @@ def command(
     if bool(keys) + (where is not None) + everything != 1:
         raise click.UsageError("choose samples in exactly one way: KEYS, --where or --all")
     with tqlite.open(store, readonly=dry_run, create=False) as opened:
+        opened.check_where(partition, where)
         not_found = None
         try:
             chosen = opened.scan(partition, keys=sorted(set(keys)) or None, where=where, fields=())

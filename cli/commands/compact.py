@@ -11,7 +11,7 @@ from .. import options, terminal
 @options.store
 @options.some_partition
 @click.option("--compress", is_flag=True, help="Rewrite every value with zstd.")
-@click.option("--where", metavar="EXPR", help="Drop the cleared samples whose tags match.")
+@click.option("--where", metavar="EXPR", help="Drop the cleared samples that match.")
 @click.option(
     "--max-cleared",
     metavar="SIZE",
@@ -32,6 +32,7 @@ def command(
       tqlite compact runs/today --where "step < 100" --max-cleared 10GB
     """
     with tqlite.open(store, create=False) as opened, terminal.progress("compacting") as progress:
+        opened.check_where(partition, where, cleared=True)
         before = opened.info()
         opened.compact(
             partition,

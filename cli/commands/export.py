@@ -4,9 +4,7 @@ from typing import Any
 
 import click
 
-import tqlite
-
-from .. import options, terminal
+from .. import choosing, options, terminal
 
 
 @click.command("export")
@@ -33,7 +31,7 @@ def command(store: str, output: str, **choice: Any) -> None:
       tqlite export runs/today train --cleared --where "step >= 100" --output rollouts.parquet
       tqlite export runs/today --output runs/all
     """
-    with tqlite.open(store, readonly=True) as opened, terminal.progress("exporting") as progress:
+    with choosing.reading(store, choice) as opened, terminal.progress("exporting") as progress:
         count = opened.export_to(output, progress=progress, **choice)
     tell = terminal.tell if output == "-" else terminal.say
     tell(f"exported {terminal.counted(count, 'sample')} to {output}")

@@ -7,7 +7,7 @@ import click
 
 import tqlite
 
-from .. import display, options, terminal
+from .. import choosing, display, options, terminal
 
 
 @click.command("get")
@@ -43,45 +43,49 @@ def command(
       tqlite get runs/today train sample-7 --field reward
       tqlite get runs/today train --cleared --where "step == 140" --tokenizer openai-community/gpt2
     """
-    limit, cleared = choice["limit"], choice["cleared"]
     if bool(keys) == any(choice[name] is not None for name in ("where", "sort", "limit")):
         raise click.UsageError("choose samples either by KEYS, or by --where, --sort and --limit")
     if output is not None and as_json:
         raise click.UsageError("--output takes a .pt or .npz file, and does not go with --json")
-    with tqlite.open(store, readonly=True) as opened:
-        detokenize = display.detokenizer(tokenizer)
-        samples = opened.scan(keys=keys or None, **choice)
-    with samples:
+    with (
+        choosing.reading(store, choice) as opened,
+        opened.scan(keys=keys or None, **choice) as samples,
+    ):
         if output is not None:
             count = samples.save(output, replace=replace)
             terminal.tell(f"wrote {terminal.counted(count, 'sample')} to {output}")
             return
-        count = 0
+        count, detokenize = 0, display.detokenizer(tokenizer)
         for count, sample in enumerate(samples, 1):
             if as_json:
-                terminal.write([_json_line(sample, detokenize if tokenizer else None, cleared)])
+                terminal.write([_json_line(sample, detokenize if tokenizer else None, choice)])
                 continue
             if count > 1:
                 terminal.say("")
-            terminal.say(*_lines(sample, detokenize, full))
-    if not count and limit != 0:
-        hint = "" if cleared else "; --cleared also looks at kept ones"
-        raise click.ClickException(f"no sample matches{hint}")
+            terminal.say(*_lines(sample, detokenize, full, choice["sort"]))
+        if not count and choice["limit"] != 0:
+            raise click.ClickException("no sample matches")
 
 
-def _json_line(sample: tqlite.Sample, detokenize: display.Detokenize | None, cleared: bool) -> str:
+def _json_line(
+    sample: tqlite.Sample, detokenize: display.Detokenize | None, choice: dict[str, Any]
+) -> str:
     line = sample.as_json()
     del line["partition"]
     if detokenize:
         texts = {path: detokenize(path, value) for path, value in sample.leaves.items()}
         line["text"] = display.nested({at: text for at, text in texts.items() if text is not None})
-    return terminal.to_json(line | display.history(sample, cleared))
+    return terminal.to_json(line | display.history(sample, choice["cleared"], choice["sort"]))
 
 
-def _lines(sample: tqlite.Sample, detokenize: display.Detokenize, full: bool) -> Iterator[str]:
+def _lines(
+    sample: tqlite.Sample, detokenize: display.Detokenize, full: bool, sort: str | None
+) -> Iterator[str]:
     yield display.title(sample)
     if history := display.history_text(sample):
         yield f"  {history}"
+    if sort:
+        yield f"  sorted by {display.sort_name(sort)}: {display.sort_text(sample)}"
     if sample.tag:
         yield f"  tag: {display.tag_text(sample.tag)}"
     for name, kind, text in display.readable(sample, detokenize, full=full):

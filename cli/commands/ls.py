@@ -1,17 +1,17 @@
 """`tqlite ls`."""
 
 import contextlib
-import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import click
 
 import tqlite
 
-from .. import display, options, terminal
+from .. import choosing, display, options, terminal
+from ..tables import Table
 
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -25,53 +25,69 @@ _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 @options.cleared
 @click.option("--follow", is_flag=True, help="Keep printing samples as they are put or changed.")
 @options.as_json
-def command(
-    store: str, partition: str | None, sort: str | None, follow: bool, as_json: bool, **choice: Any
-) -> None:
+def command(store: str, sort: str | None, follow: bool, as_json: bool, **choice: Any) -> None:
     """List a store's partitions and buffers, or a partition's samples.
 
     \b
     Examples:
       tqlite ls runs/today
-      tqlite ls runs/today train --where "step == 140" --sort -reward --limit 20
+      tqlite ls runs/today train --where "step == 140" --sort "-sum(rewards)" --limit 20
     """
+    partition, cleared = choice["partition"], choice["cleared"]
     if follow and sort:
         raise click.UsageError("--follow prints samples as they come, so it cannot --sort")
     if partition is None and (follow or sort):
         raise click.UsageError("--follow and --sort list samples; name a PARTITION")
-    cleared = choice["cleared"]
-    with tqlite.open(store, readonly=True) as opened:
-        facts = opened.info()
-        show = functools.partial(_list_samples, cleared, as_json, facts["attempt"] > 1)
+    if follow:
+        with tqlite.open(store, readonly=True) as opened, contextlib.suppress(KeyboardInterrupt):
+            _warn_of_unknown_names(opened, partition, choice["where"])
+            _list_samples(opened, opened.follow(**choice), as_json, cleared, None)
+        return
+    with choosing.reading(store, choice) as opened:
         if partition is None:
-            _list_partitions(opened, as_json, **choice)
-        elif follow:
-            with contextlib.suppress(KeyboardInterrupt):
-                show(opened.follow(partition, **choice))
-        elif partition in facts["buffers"].keys() - opened.partitions(cleared=cleared):
+            _list_partitions(opened, as_json, choice["where"], choice["limit"], cleared)
+        elif partition in opened.info()["buffers"].keys() - opened.partitions(cleared=cleared):
             terminal.tell(f"{partition!r} has a buffer, and no committed samples")
         else:
-            with opened.scan(partition, fields=(), sort=sort, **choice) as samples:
-                show(samples.batches())
+            with opened.scan(fields=(), sort=sort, **choice) as samples:
+                _list_samples(opened, samples.batches(), as_json, cleared, sort)
+
+
+def _warn_of_unknown_names(store: tqlite.Store, partition: str, where: str | None) -> None:
+    """It is no error, since what is followed may be yet to come."""
+    try:
+        with contextlib.suppress(tqlite.KeyNotFoundError):
+            store.check_where(partition, where, cleared=True)
+    except tqlite.FieldNotFoundError as error:
+        terminal.tell(f"so far, {error}")
 
 
 def _list_samples(
-    cleared: bool, as_json: bool, with_attempts: bool, batches: Iterable[list[tqlite.Sample]]
+    store: tqlite.Store,
+    batches: Iterable[list[tqlite.Sample]],
+    as_json: bool,
+    cleared: bool,
+    sort: str | None,
 ) -> None:
-    def row(sample: tqlite.Sample, fields: str) -> list[str]:
-        attempt = [str(sample.attempt)] if with_attempts else []
-        return [display.title(sample), *attempt, display.tag_text(sample.tag), fields]
-
-    table = terminal.Table("KEY", *(["ATTEMPT"] if with_attempts else []), "TAG", "FIELDS")
+    columns: list[tuple[str, Callable[[tqlite.Sample], str]]] = [("KEY", lambda each: each.key)]
+    if sort and display.sort_name(sort) != "key":
+        columns.append((display.sort_name(sort), display.sort_text))
+    if cleared:
+        columns.append(("KEPT", lambda sample: "yes" if sample.cleared else "no"))
+    if store.info()["attempt"] > 1:
+        columns.append(("ATTEMPT", lambda sample: str(sample.attempt)))
+    columns.append(("TAG", lambda sample: display.tag_text(sample.tag)))
+    table = Table(*(heading for heading, _ in columns), "FIELDS")
     for batch in batches:
         # Most samples share their `types` with another.
         distinct = {id(sample.types): sample.types for sample in batch}
         describe = _types_as_json if as_json else _types_as_text
         texts = {which: describe(types) for which, types in distinct.items()}
         if as_json:
-            terminal.write(_json_line(each, texts[id(each.types)], cleared) for each in batch)
+            terminal.write(_json_line(each, texts[id(each.types)], cleared, sort) for each in batch)
         else:
-            table.add(row(each, texts[id(each.types)]) for each in batch)
+            cells = [map(cell, batch) for _, cell in columns]
+            table.add(zip(*cells, [texts[id(each.types)] for each in batch], strict=True))
 
 
 def _types_as_json(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
@@ -82,9 +98,9 @@ def _types_as_text(types: Mapping[display.FieldPath, tqlite.FieldType]) -> str:
     return " ".join(f"{'.'.join(path)}:{display.type_text(each)}" for path, each in types.items())
 
 
-def _json_line(sample: tqlite.Sample, fields: str, cleared: bool) -> str:
+def _json_line(sample: tqlite.Sample, fields: str, cleared: bool, sort: str | None) -> str:
     key, tag = terminal.to_json(sample.key), _compact_json(sample.as_json()["tag"])
-    history = terminal.to_json(display.history(sample, cleared))[1:-1]
+    history = terminal.to_json(display.history(sample, cleared, sort))[1:-1]
     return f'{{"key": {key}, "tag": {tag}, "fields": {fields}, {history}}}'
 
 
@@ -111,7 +127,7 @@ def _list_partitions(
         size = terminal.size(entry["bytes"] + cleared * entry["cleared_bytes"])
         numbers = [str(entry[count]) for count in counts]
         rows.append([entry["partition"], *numbers, size, ", ".join(entry["fields"])])
-    terminal.Table("PARTITION", *counts.values(), "SIZE", "FIELDS").add(rows)
+    Table("PARTITION", *counts.values(), "SIZE", "FIELDS").add(rows)
     rows = []
     for name, each in buffers.items():
         fields = [field if isinstance(field, str) else ".".join(field) for field in each["fields"]]
@@ -120,4 +136,4 @@ def _list_partitions(
         )
     if rows:
         terminal.say("")
-        terminal.Table("BUFFER", "BATCH SIZE", "SIZE", "FIELDS").add(rows)
+        Table("BUFFER", "BATCH SIZE", "SIZE", "FIELDS").add(rows)

@@ -18,7 +18,7 @@ _USUAL_STEPS = ("step", "global_steps", "global_step")
 @options.store
 @options.some_partition
 @options.output(default="report.html", show_default=True, help="The page to write.")
-@options.by
+@click.option("--by", type=options.name, metavar="TAG", help="The step.")
 @click.option(
     "--score",
     type=options.name,
@@ -65,6 +65,7 @@ def command(
     os.stat(os.path.dirname(output) or ".")
     detokenize, sections = display.detokenizer(tokenizer), []
     with tqlite.open(store, readonly=True) as opened:
+        opened.check_where(partition, choice["where"], cleared=choice["cleared"])
         for whole in opened.stats(partition, **choice):
             name, tags, fields = whole["partition"], whole["tags"], whole["fields"]
             numeric = {each for named in (tags, fields) for each in named if "mean" in named[each]}

@@ -2,77 +2,118 @@
 
 import itertools
 import math
+import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 import tqlite
 
-from .. import figures, options, terminal
+from .. import choosing, figures, options, tables, terminal
 
 _BARS = " ▁▂▃▄▅▆▇█"
+_WIDEST_SKETCH = 40
 
 
 @click.command("stats")
 @options.store
 @options.some_partition
-@options.by
+@click.option(
+    "--by",
+    type=options.name,
+    multiple=True,
+    metavar="EXPR",
+    help="Group the samples by a tag, a field or an expression. Repeat it for finer groups.",
+)
 @click.option(
     "--field",
     "fields",
     type=options.name,
     multiple=True,
-    help="Only this field or tag. Repeat it for more.",
+    metavar="EXPR",
+    help="Only this field, tag or expression. Repeat it for more.",
 )
 @options.where
 @options.cleared
 @options.as_json
-def command(
-    store: str, partition: str | None, by: str | None, as_json: bool, **choice: Any
-) -> None:
+def command(store: str, as_json: bool, **choice: Any) -> None:
     """Show counts, lengths, ranges, NaN and infinities, and histograms of fields and tags.
 
-    With --by, each group is one line of means.
+    With --by, each group is one line of means. A per-token reward is summed first.
 
     \b
     Examples:
       tqlite stats runs/today train
-      tqlite stats runs/today train --cleared --by step --field reward
+      tqlite stats runs/today train --cleared --by step --field reward --field "len(responses)"
     """
-    with tqlite.open(store, readonly=True) as opened:
-        groups = opened.stats(partition, by=() if by is None else by, **choice)
-    if as_json:
-        terminal.write(map(terminal.to_json, groups))
-        return
-    if not groups:
-        terminal.say("0 samples" if partition is None else f"{partition}: 0 samples")
+    with choosing.reading(store, choice) as opened:
+        groups = opened.stats(**choice)
+        if as_json:
+            terminal.write(map(terminal.to_json, groups))
+        elif groups:
+            _print_partitions(groups, choice["by"], choice["fields"])
+        else:
+            terminal.say(": ".join(filter(None, [choice["partition"], "0 samples"])))
+
+
+def _print_partitions(
+    groups: list[tqlite.GroupStats], by: Sequence[str], asked: Sequence[str]
+) -> None:
     for at, (name, run) in enumerate(itertools.groupby(groups, lambda group: group["partition"])):
         members = list(run)
         if at:
             terminal.say("")
         terminal.say(f"{name}: {terminal.counted(sum(g['samples'] for g in members), 'sample')}")
-        if by is None:
-            _print_figures(members[0])
+        if by:
+            _print_groups(members, by, asked)
         else:
-            _print_groups(members, by)
+            _print_figures(members[0])
+
+
+def _explain(what: str, titles: Iterable[str]) -> None:
+    starred = any(title.endswith(figures.OVER_ELEMENTS) for title in titles)
+    exception = f", but with {figures.OVER_ELEMENTS} over all elements of the tensors"
+    _say_wrapped(f"{what} are over samples{exception * starred}.")
+
+
+def _say_wrapped(text: str) -> None:
+    limit = terminal.width()
+    terminal.say(*textwrap.wrap(text, limit, break_on_hyphens=False) if limit else [text])
 
 
 def _sketch(each: tqlite.Figures) -> str:
     if figures.repeats_texts(each):
-        return " ".join(f"{text}={count}" for text, count in each["common"].items())
+        texts = " ".join(f"{text}={count}" for text, count in each["common"].items())
+        return tables.cut(texts, _WIDEST_SKETCH) if terminal.width() else texts
     histogram = each.get("histogram") or each.get("lengths", {}).get("histogram")
     counts = histogram["counts"] if histogram else []
     return "".join(_BARS[math.ceil(8 * count / max(counts))] for count in counts)
 
 
 def _print_figures(group: tqlite.GroupStats) -> None:
-    rows = ([name, *figures.cells(each), _sketch(each)] for name, each in figures.named(group))
-    terminal.Table("NAME", *figures.HEADINGS, "HISTOGRAM").add(rows)
+    headings = ["NAME", *figures.HEADINGS, "HISTOGRAM"]
+    rows = [[name, *figures.cells(each), _sketch(each)] for name, each in figures.named(group)]
+    tables.print_whole(headings, rows, naming=1)
+    _explain("Figures", (row[0] for row in rows))
 
 
-def _print_groups(groups: list[tqlite.GroupStats], by: str) -> None:
+def _print_groups(groups: list[tqlite.GroupStats], by: Sequence[str], asked: Sequence[str]) -> None:
+    """Unless fields were asked for, it shows the first columns that fit, and names the others."""
     series = figures.series(groups)
-    terminal.Table(terminal.safe(by), "SAMPLES", *map(terminal.safe, series)).add(
-        [figures.label(group), str(group["samples"]), *map(figures.number, numbers)]
-        for group, *numbers in zip(groups, *series.values(), strict=True)
+    headings = [*by, "SAMPLES", *series]
+    rows = []
+    for group, *numbers in zip(groups, *series.values(), strict=True):
+        labels = map(figures.label, group["group"] if by[1:] else [group["group"]])
+        rows.append([*labels, str(group["samples"]), *map(figures.number, numbers)])
+    first, *others = tables.panels(headings, rows, len(by))
+    if asked or not others:
+        tables.print_whole(headings, rows, len(by))
+        _explain("Means", series)
+        return
+    tables.print_columns(headings, rows, [*range(len(by)), *first])
+    _explain("Means", headings[: first[-1] + 1])
+    left_out = headings[first[-1] + 1 :]
+    _say_wrapped(
+        f"Choose others with --field, such as: {', '.join(left_out[:12]).replace('*', '')}"
     )

@@ -4,7 +4,7 @@ import click
 
 import tqlite
 
-from .. import options, terminal
+from .. import options, tables, terminal
 
 _HEADINGS = ("PARTITION", "TASK", "WAITING", "HELD", "FINISHED", "SET ASIDE", "RATE", "OLDEST WAIT")
 _KEYS_SHOWN = 5
@@ -30,7 +30,7 @@ def command(store: str, partition: str | None, as_json: bool) -> None:
     elif not tasks:
         terminal.tell("no task has asked for samples, by claim or by get_meta")
     else:
-        terminal.Table(*_HEADINGS).add(map(_row, tasks))
+        tables.print_whole(_HEADINGS, list(map(_row, tasks)), naming=2)
         terminal.say(*(note for task in tasks for note in _notes(task)))
 
 
