@@ -122,6 +122,11 @@ def test_kept_samples_come_in_first_put_order(path):
         store.kv_put("a", "p", {"n": 3})
         seen = [(each.key, each.fields["n"], each.cleared) for each in store.scan(cleared=True)]
         assert seen == [("a", 1, True), ("b", 2, False), ("a", 3, False)]
+        ids = [each.id for each in store.scan(cleared=True)]
+        by_id = store.scan("p", ids=[ids[2], ids[0], 99], cleared=True, missing="skip")
+        assert [each.fields["n"] for each in by_id] == [3, 1]
+        with pytest.raises(tqlite.KeyNotFoundError, match=f"ids {ids[0]} were not"):
+            store.scan("p", ids=ids)
         assert "CLEARED" in cli("ls", path).stdout
         assert store.scan(cleared=True).clear() == 2
 

@@ -424,6 +424,7 @@ class Store:
         partition: str | None = None,
         *,
         keys: Keys | None = None,
+        ids: Iterable[int] | None = None,
         where: Where = None,
         fields: FieldNames | None = None,
         sort: str | None = None,
@@ -433,20 +434,23 @@ class Store:
     ) -> Scan:
         """The samples of one partition, or of all, as they are now. It needs no torch.
 
-        They come in first-put order, or that of `keys`, or by `sort`: an expression, in which a
-        tensor by itself counts as its sum, descending after a minus. `where` is as in `kv_list`.
-        `fields` are names, or expressions such as "sum(rewards)", and `fields=()` reads no values.
-        `cleared` adds the samples that `keep_cleared` has kept. A key that does not exist is an
-        error, unless `missing="skip"`.
+        They come in first-put order, or in that of `keys` or of `ids`, or by `sort`: an expression,
+        descending after a minus, in which a tensor by itself counts as its sum. `where` is as in
+        `kv_list`. `fields` are names, or expressions such as "sum(rewards)", and `fields=()` reads
+        no values. `cleared` adds the samples that `keep_cleared` has kept. A key or an id that does
+        not exist is an error, unless `missing="skip"`.
 
         >>> for sample in store.scan("train", sort="-reward", limit=3):
         ...     print(sample.key, sample.tag, sample.fields["reward"])
         """
-        if keys is not None and partition is None:
-            raise UsageError("keys are those of one partition, so name it")
+        if keys is not None and ids is not None:
+            raise UsageError("choose samples by keys or by ids, not by both")
+        if partition is None and (keys is not None or ids is not None):
+            raise UsageError("keys and ids are those of one partition, so name it")
         wanted = scan.Wanted(
             None if partition is None else _partition(partition),
             None if keys is None else check_names(keys, "key"),
+            None if ids is None else [check_count("an id", each, 0) for each in ids],
             compile_where(where),
             None if fields is None else field_paths(fields),
             None if sort is None else Order.of(check_name(sort, "sort")),

@@ -208,6 +208,15 @@ def by_ids(
     return by_numbers(db, partition, numbers, table, parts)
 
 
+def ids_as_asked(
+    db: Database, partition: Partition, ids: Sequence[int], tables: Sequence[str], parts: Parts
+) -> Batch:
+    """As `as_asked`, by id."""
+    distinct = list(dict.fromkeys(ids))
+    batch = merged([by_ids(db, partition, distinct, table, parts) for table in tables])
+    return batch.take(in_order_asked(ids, batch.ids))
+
+
 def are_unchanged(db: Database, batch: Batch, since: int) -> bool:
     """Whether its samples are all live, and no later commit has put to them."""
     sums = _among_numbers(db, batch.numbers, LIVE)(f"SELECT total(version <= {since:d})")

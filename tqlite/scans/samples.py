@@ -48,8 +48,8 @@ def of_batch(reader: Reader, batch: Batch, paths: Sequence[FieldPath]) -> list[S
             values[row][column.field.path] = value
     names = itertools.repeat(batch.partition.name)
     kept = map(batch.kept.__contains__, batch.numbers)
-    types = _types(batch)
-    return list(map(Sample, names, batch.keys, batch.tags, values, kept, types, batch.stamps))
+    described = _types(batch), batch.stamps, batch.ids
+    return list(map(Sample, names, batch.keys, batch.tags, values, kept, *described))
 
 
 def _types(batch: Batch) -> list[dict[FieldPath, FieldType]]:

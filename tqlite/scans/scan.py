@@ -14,7 +14,7 @@ from tqlite.engine import clearing, spelling
 from tqlite.engine.compaction import Progress
 from tqlite.engine.engine import Handle
 from tqlite.engine.lookups import Lookups
-from tqlite.errors import ClosedError, listed
+from tqlite.errors import ClosedError, KeyNotFoundError, brief, listed
 from tqlite.formats import tensor_files, transport
 from tqlite.scans import notebook, samples
 from tqlite.scans.ordering import Order
@@ -34,12 +34,17 @@ class Wanted(NamedTuple):
 
     partition: str | None = None
     keys: list[str] | None = None
+    ids: list[int] | None = None
     where: Expression | None = None
     fields: list[FieldPath] | None = None
     sort: Order | None = None
     limit: int | None = None
     kept: bool = False
     skip_missing: bool = False
+
+    @property
+    def names_samples(self) -> bool:
+        return self.keys is not None or self.ids is not None
 
 
 class Scan:
@@ -70,7 +75,7 @@ class Scan:
 
     def _check_names(self, expressions: list[Expression]) -> None:
         wanted = self._wanted
-        if wanted.keys is None:
+        if not wanted.names_samples:
             spelling.check_in_store(self._handle, wanted.partition, expressions, kept=wanted.kept)
         else:
             spelling.check(self._reader, self._read_pages or (), expressions)
@@ -84,8 +89,8 @@ class Scan:
         usage = [used for used in usage if used.samples and (wanted.kept or not used.kept)]
         schemas = [used.schema for used in usage]
         self._total = sum(used.samples for used in usage)
-        if wanted.keys is not None:
-            self._read_pages = [_by_keys(db, self._partitions[0], wanted.keys, wanted)]
+        if wanted.names_samples:
+            self._read_pages = [_named(db, self._partitions[0], wanted)]
             schemas = list(set(self._read_pages[0].schemas))
         elif self._total <= reads.LARGE_PAGE:
             self._read_pages = list(self._walk(reads.within(db)))
@@ -237,8 +242,16 @@ class _Counted:
             self._progress(self.count, self._total)
 
 
-def _by_keys(db: Database, partition: Partition, keys: list[str], wanted: Wanted) -> Batch:
-    batch = reads.as_asked(db, partition, keys, reads.tables_for(kept=wanted.kept), reads.STAMPED)
-    if len(set(batch.keys)) < len(set(keys)) and not wanted.skip_missing:
-        raise batch.lacks(keys)
+def _named(db: Database, partition: Partition, wanted: Wanted) -> Batch:
+    tables = reads.tables_for(kept=wanted.kept)
+    if wanted.keys is not None:
+        batch = reads.as_asked(db, partition, wanted.keys, tables, reads.STAMPED)
+        if len(set(batch.keys)) < len(set(wanted.keys)) and not wanted.skip_missing:
+            raise batch.lacks(wanted.keys)
+        return batch
+    batch = reads.ids_as_asked(db, partition, wanted.ids or [], tables, reads.STAMPED)
+    if not wanted.skip_missing and (absent := sorted(set(wanted.ids or ()).difference(batch.ids))):
+        raise KeyNotFoundError(
+            f"ids {listed(absent)} were not found in partition {brief(partition.name)}"
+        )
     return batch

@@ -296,9 +296,9 @@ def keys_not_found(
     )
 
 
-def in_order_asked(asked: Iterable[str], present: Iterable[str]) -> list[int]:
+def in_order_asked(asked: Iterable[object], present: Iterable[object]) -> list[int]:
     """Each key's positions, as often as it is asked. A key that was used again has several."""
-    positions: dict[str, list[int]] = {}
+    positions: dict[object, list[int]] = {}
     for at, key in enumerate(present):
         positions.setdefault(key, []).append(at)
     return [at for key in asked for at in positions.get(key, ())]

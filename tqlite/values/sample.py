@@ -34,7 +34,8 @@ class Sample:
     Tensors are NumPy arrays, with bfloat16 and float8 as float32. Images come as `RawImage`, and
     pickles, which a scan never opens, as `Pickled`. `types` has the `FieldType` of each field that
     the sample has, read or not, by its path: `("name",)`, or longer if it is nested.
-    `sort_value` is what a sorted scan has ordered it by, or None.
+    No other sample of the store has its `id`, even if a key is used again. `sort_value` is what a
+    sorted scan has ordered it by, or None.
     """
 
     partition: str
@@ -44,6 +45,7 @@ class Sample:
     cleared: bool = False
     types: Mapping[FieldPath, FieldType] = dataclasses.field(default_factory=dict)
     _stamps: stamps.Stamps = stamps.UNKNOWN
+    id: int = 0
     sort_value: float | str | None = None
 
     @property
