@@ -1,5 +1,6 @@
 """Damage from outside gives an error or the right value: no crash, no hang, no huge allocation."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -30,7 +31,7 @@ from test_values import OBJECTS
 import tqlite
 from tqlite.catalog import reads
 from tqlite.tensors import assemble, encode
-from tqlite.values import objects, where
+from tqlite.values import objects
 
 
 @pytest.fixture
@@ -349,18 +350,17 @@ def test_the_object_decoder_refuses_malformed_bytes(full):
     assert with_little_memory(fuzz) > 10_000
 
 
-def test_the_where_parser_refuses_malformed_text(full):
-    rng, refused = random.Random(0), 0
+def test_malformed_expressions_are_refused(store, full):
+    store.kv_put("k", "p", {"v": torch.ones(2), "o": {"n": [1]}}, {"a": {"b": [1]}, "s": "x"})
+    seeds = [
+        b"not a.b[0] > -1.5 and (s in ('x', 2) or tag['k'] is None)",
+        b"sum(v) * len(o.n) / v[-1] - 1 > field['o'].n[0] or key.startswith(s)",
+    ]
+    rng, outcomes = random.Random(0), collections.Counter()
     for _ in range(200_000 if full else 5000):
-        text = mutated(
-            b"not a.b[0] > -1.5 and (s in ('x', 2) or tag['k'] is None)",
-            rng,
-            b" ()[]{}'\".,-<>=!a1*:",
-        )
+        text = mutated(rng.choice(seeds), rng, b" ()[]{}'\".,-<>=!av1*/:").decode()
         try:
-            test = where.compile_where(text.decode())
+            outcomes[len(store.kv_list("p", where=text)["p"])] += 1
         except tqlite.InvalidInputError:
-            refused += 1
-        else:
-            assert test({"a": {"b": [1]}, "s": "x", "k": None}) in (True, False, None)
-    assert refused > 1000
+            outcomes["refused"] += 1
+    assert outcomes["refused"] > 1000 and outcomes[0] and outcomes[1]

@@ -82,7 +82,8 @@ class Lookups:
     """`tags` are the batch's, as the caller has opened them. By default that is without torch."""
 
     def __init__(self, reader: Reader, batch: Batch, tags: list[Tag] | None = None) -> None:
-        self._reader, self._batch = reader, batch
+        self._batch, self._values = batch, ValueReader.of(reader, batch, unmapped=True)
+        self._last_read: tuple[object, list[Any]] = None, []
         self.tags = tag_codec.opened(batch.tags, as_numpy) if tags is None else tags
 
     def compute(self, expression: Expression, rows: Rows | None = None) -> list[Any]:
@@ -94,12 +95,11 @@ class Lookups:
 
     def values(self, name: Name, rows: Rows) -> list[Any]:
         root = name.steps[0]
-        if name.only == "field":
-            tagged = [UNKNOWN] * len(rows)
-        else:
+        tagged = values = [UNKNOWN] * len(rows)
+        if name.only != "field":
             tags = self.tags if len(rows) == len(self.tags) else map(self.tags.__getitem__, rows)
             tagged = [tag.get(root, UNKNOWN) for tag in tags]
-        values = _finished(tagged, name.steps[1:], name.function)
+            values = _finished(tagged, name.steps[1:], name.function)
         is_built_in = root in BUILT_IN and not name.only
         if name.only == "tag" or not (is_built_in or root in self._field_names):
             return values
@@ -132,9 +132,8 @@ class Lookups:
         steps = name.steps[len(field.path) :]
         if function == PRESENT and not steps:
             return [True] * len(shapes)
-        read = ValueReader.of(self._reader, self._batch, unmapped=True).read
         if field.is_object or steps or (function == WHOLE and field.ndim):
-            values = _finished(read(column, raw_values), steps, function)
+            values = _finished(self._raw_values(column), steps, function)
             if function == SINGLE:
                 self._check_single(name, column, [type(each) is list for each in values])
             return values
@@ -145,7 +144,14 @@ class Lookups:
             self._check_single(name, column, (counts > 1).tolist())
         if function not in FUNCTIONS:
             function = "max" if function == SINGLE else "sum"
-        return reductions.of_rows(read(column, elements), counts, function)
+        return reductions.of_rows(self._values.read(column, elements), counts, function)
+
+    def _raw_values(self, column: Column) -> list[Any]:
+        """Several names often lie inside one field, which is then decoded once."""
+        asked = column.field, column.positions.tobytes()
+        if self._last_read[0] != asked:
+            self._last_read = asked, self._values.read(column, raw_values)
+        return self._last_read[1]
 
     def _check_single(self, name: Name, column: Column, are_several: list[bool]) -> None:
         if any(are_several):

@@ -3,7 +3,7 @@ makes the round trip exact."""
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -23,30 +23,28 @@ from tqlite.values.names import FieldPath
 from tqlite.values.sample import name_text, to_json
 from tqlite.values.schema import Schema
 
-Pieces = Callable[[], Iterable[Batch]]  # The same samples, each time that it is called.
-
 _TIME = pa.timestamp("us", "UTC")
 _STAMPS = {"attempt": pa.int64(), "put_at": _TIME, "cleared_at": _TIME}
 
 
 class Table:
-    """It goes through the pieces twice, because Arrow needs its columns' types first.
+    """The columns for some samples. Arrow needs their types first, which takes a pass of its own.
 
     The note leaves the `computed` columns out, so an import takes them as users' additions.
     """
 
     def __init__(
         self,
-        pieces: Pieces,
+        pieces: Iterable[Batch],
         reader: Reader,
         paths: Sequence[FieldPath],
         computed: Mapping[str, Expression],
     ) -> None:
-        self._pieces, self._reader = pieces, reader
+        self._reader = reader
         fields = {path: FieldColumn(path) for path in paths}
         computed_columns = {text: TagColumn() for text in computed}
         tag_columns: dict[str, TagColumn] = collections.defaultdict(TagColumn)
-        for batch, value_reader in self._readable():
+        for batch, value_reader in self._readable(pieces):
             for column in fields.values():
                 column.see(batch, value_reader)
             for text, expression in computed.items():
@@ -82,7 +80,7 @@ class Table:
         self.schema = pa.schema(types, metadata)
         self._shared_notes: dict[tuple[Schema, bool], str] = {}
 
-    def write(self, file: IO[bytes]) -> None:
+    def write(self, file: IO[bytes], pieces: Iterable[Batch]) -> None:
         scalars = [field.name for field in self.schema if not pa.types.is_nested(field.type)]
         options = {
             "compression": "zstd",
@@ -95,20 +93,20 @@ class Table:
             ThreadPoolExecutor(1) as pool,
         ):
             writing = pool.submit(lambda: None)
-            for batch in self.batches():  # Each is made while the last is written.
+            for batch in self._batches(pieces):  # Each is made while the last is written.
                 writing.result()
                 writing = pool.submit(writer.write_batch, batch)
             writing.result()
 
-    def reader(self) -> Any:
-        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+    def reader(self, pieces: Iterable[Batch]) -> Any:
+        return pa.RecordBatchReader.from_batches(self.schema, self._batches(pieces))
 
     def _cells(self, batch: Batch, expression: Expression) -> list[Any]:
         values = Lookups(self._reader, batch).compute(expression)
         return [None if value is UNKNOWN else value for value in values]
 
-    def _readable(self) -> Iterator[tuple[Batch, ValueReader]]:
-        for batch in self._pieces():
+    def _readable(self, pieces: Iterable[Batch]) -> Iterator[tuple[Batch, ValueReader]]:
+        for batch in pieces:
             yield batch, ValueReader.of(self._reader, batch, unmapped=True)
 
     def _name(self, wanted: str) -> str:
@@ -118,8 +116,8 @@ class Table:
         self._taken.add(name)
         return name
 
-    def batches(self) -> Iterator[Any]:
-        for batch, reader in self._readable():
+    def _batches(self, pieces: Iterable[Batch]) -> Iterator[Any]:
+        for batch, reader in self._readable(pieces):
             exact: dict[int, dict[str, Any]] = collections.defaultdict(dict)
             arrays = [
                 pa.repeat(batch.partition.name, len(batch)),

@@ -19,7 +19,7 @@ from tqlite.formats import tensor_files, transport
 from tqlite.scans import notebook, samples
 from tqlite.scans.ordering import Order
 from tqlite.values.batch import Batch, Partition
-from tqlite.values.expressions import UNKNOWN, Expression, compile_path, compile_value
+from tqlite.values.expressions import UNKNOWN, WHOLE, Expression, compile_path, compile_value
 from tqlite.values.names import FieldPath
 from tqlite.values.sample import Sample
 from tqlite.values.schema import Schema, selected
@@ -58,6 +58,7 @@ class Scan:
         self._handle, self._reader, self._wanted = handle, handle.engine.reader, wanted
         self._read_pages: list[Batch] | None = None
         self._catalog: Scratch | None = None
+        self._arrow_table: Any = None
         with Pin(handle.path):  # Nothing is unlinked between reading the catalog and pinning.
             schemas, segments = handle.read(self._take_moment)
             self._known_paths = sorted({path for schema in schemas for path in schema.paths})
@@ -129,8 +130,9 @@ class Scan:
         return map(self._as_samples, self._pieces())
 
     def _pieces(self) -> Iterator[Batch]:
-        """They are cut by every field that is read, since an expression may give it whole."""
-        roots = {root for each in self._computed.values() for root in each.roots}
+        """They are also cut by the fields that an expression may give whole."""
+        names = [name for each in self._computed.values() for name in each.names]
+        roots = {name.steps[0] for name in names if name.function == WHOLE}
         paths = [path for path in self._known_paths if path in self._stored or path[0] in roots]
         for page in self._pages():
             yield from samples.pieces(page, paths)
@@ -159,10 +161,10 @@ class Scan:
         if format == "jsonl":
             jsonl.write(file, map(self._as_samples, counted()))
         else:
-            self._table(counted).write(file)
+            self._table(counted()).write(file, counted())
         return counted.count // passes
 
-    def _table(self, pieces: Callable[[], Iterator[Batch]]) -> Any:
+    def _table(self, pieces: Iterable[Batch]) -> Any:
         parquet = transport.needing_arrow("parquet")
         return parquet.Table(pieces, self._reader, self._stored, self._computed)
 
@@ -191,7 +193,9 @@ class Scan:
         return tensor_files.save(os.fspath(path), self, replace=replace)
 
     def _arrow_reader(self) -> "pyarrow.RecordBatchReader":
-        return self._table(self._pieces).reader()
+        if self._arrow_table is None:  # DuckDB asks for the stream three times in one query.
+            self._arrow_table = self._table(self._pieces())
+        return self._arrow_table.reader(self._pieces())
 
     def to_arrow(self) -> "pyarrow.Table":
         """One table, with the columns of a Parquet export."""

@@ -93,6 +93,11 @@ def compile_where(where: Where) -> Expression | None:
         return _all_equal(Copier(any_object=True).copy(dict(where)))
     if not isinstance(where, str):
         raise InvalidTypeError(f"where must be a mapping, a function or text, not {brief(where)}")
+    return _compiled_test(where)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled_test(where: str) -> Expression:
     parser = _Parser()
     try:
         return Expression(parser.test(_parsed(where), 0), tuple(parser.names))
@@ -115,6 +120,8 @@ def compile_value(text: str, function: str = WHOLE) -> Expression:
 
     def compute(samples: Samples, rows: Rows) -> list[Any]:
         named = samples.values(whole_text, rows)
+        if set(map(type, named)) == {Unknown}:
+            return computed(samples, rows)
         others = iter(
             computed(samples, [r for r, v in zip(rows, named, strict=True) if v is UNKNOWN])
         )

@@ -43,7 +43,7 @@ def _as_written(values: Array) -> Array:
 def inside(value: Any, steps: Sequence[Any]) -> Any:
     try:
         for step in steps:
-            value = _opened(value)[step]
+            value = value[step] if type(value) is dict else _opened(value)[step]
     except (LookupError, TypeError):
         return UNKNOWN
     return value

@@ -16,6 +16,7 @@ from tqlite.values.tags import Extended, Tag
 
 to_json = json.JSONEncoder().encode
 
+_PLAIN = {str, int, float, bool, type(None)}
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 
 
@@ -61,7 +62,10 @@ class Sample:
     @property
     def leaves(self) -> dict[FieldPath, Any]:
         """As `fields`, but flat and by path."""
-        return {path: _opened(value) for path, value in self._values.items()}
+        return {
+            path: value if type(value) in _PLAIN else _opened(value)
+            for path, value in self._values.items()
+        }
 
     @property
     def put_at(self) -> float | None:
@@ -97,8 +101,6 @@ def as_numpy(raw: objects.Raw) -> Any:
 def _opened(value: Any) -> Any:
     if isinstance(value, RawTensor):
         return as_numpy(value)
-    if isinstance(value, str | int | float | None):
-        return value
     # Only the codec knows every container that a tensor can be in.
     return objects.decode([memoryview(objects.Encoder().encode(value))], as_numpy)[0]
 
