@@ -4,11 +4,18 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import click
-
 import tqlite
 
 from . import terminal
+
+
+def kept_note(store: tqlite.Store, choice: Mapping[str, Any]) -> str | None:
+    """None unless kept samples are being left out."""
+    partitions = {} if choice["cleared"] else store.partitions(cleared=True)
+    chosen = [totals for name, totals in partitions.items() if choice["partition"] in (None, name)]
+    if kept := sum(totals["cleared_samples"] for totals in chosen):
+        return f"Left out: {terminal.counted(kept, 'kept sample')}, which --cleared takes too."
+    return None
 
 
 @contextlib.contextmanager
@@ -17,18 +24,14 @@ def reading(path: str, choice: Mapping[str, Any]) -> Iterator[tqlite.Store]:
 
     A misspelt name is an error, and kept samples that were left out are mentioned at the end.
     """
-    partition, cleared = choice["partition"], choice["cleared"]
     with tqlite.open(path, readonly=True) as store:
-        partitions = {} if cleared else store.partitions(cleared=True)
-        chosen = [totals for name, totals in partitions.items() if partition in (None, name)]
-        kept = sum(totals["cleared_samples"] for totals in chosen)
-        note = f"--cleared also takes the {terminal.counted(kept, 'sample')} that keep_cleared kept"
+        note = kept_note(store, choice)
         try:
-            store.check_where(partition, choice["where"], cleared=cleared)
+            store.check_where(choice["partition"], choice["where"], cleared=choice["cleared"])
             yield store
-        except (tqlite.KeyNotFoundError, tqlite.FieldNotFoundError, click.ClickException):
-            if kept:
-                terminal.tell(note)
+        except BrokenPipeError:
+            note = None
             raise
-        if kept:
-            terminal.tell(note)
+        finally:
+            if note:
+                terminal.tell(note)

@@ -7,23 +7,20 @@ import itertools
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import click
 import numpy as np
 
 from tqlite import FieldType, Pickled, RawImage, Sample
 
-from .options import require
+from .tokens import Tokenizer
 
 FieldPath = tuple[str, ...]
-Detokenize = Callable[[FieldPath, Any], str | None]
 
 _ITEMS, _CHARACTERS = 24, 2000
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _COMPUTED = FieldType("object", None)
-_NOT_TOKENS = ("mask", "position", "type_id", "length", "index")
 
 
 def nested(flat: Mapping[FieldPath, Any]) -> dict[str, Any]:
@@ -121,41 +118,21 @@ def _collection_summary(value: Any, depth: int) -> str:
     return f"({text})" if isinstance(value, tuple) else f"[{text}]"
 
 
-def detokenizer(name: str | None) -> Detokenize:
-    """A function that gives the text of a field that holds token ids, and None for any other."""
-    if name is None:
-        return lambda path, value: None
-    loader = require("tokenizers", "tokenizer").Tokenizer
-    file = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-    try:
-        tokenizer = loader.from_file(file) if os.path.exists(name) else loader.from_pretrained(name)
-        known = tokenizer.get_vocab_size()
-    except Exception as error:  # The library raises bare Exceptions.
-        raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
-
-    def text(path: FieldPath, value: Any) -> str | None:
-        ids = value.tolist() if isinstance(value, np.ndarray) else value
-        are_ids = type(ids) is list and ids and set(map(type, ids)) == {int}
-        if not are_ids or any(word in path[-1] for word in _NOT_TOKENS):
-            return None
-        runs = itertools.groupby(ids, lambda id: 0 <= id < known)  # Labels are padded with -100.
-        return "".join(
-            tokenizer.decode(list(run), False) if valid else f"<{len(list(run))} not tokens>"
-            for valid, run in runs
-        )
-
-    return text
+def is_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and bool(value) and {int, float}.issuperset(map(type, value))
 
 
 def readable(
-    sample: Sample, detokenize: Detokenize, *, full: bool = False
+    sample: Sample, tokenizer: Tokenizer | None, *, full: bool = False
 ) -> Iterator[tuple[str, str, str]]:
     """Each field's name, its type, and its value, which may have several lines."""
     for path, value in sample.leaves.items():
         stored = sample.types.get(path, _COMPUTED)
         is_plain_object = stored.shape is None and not isinstance(value, Pickled | RawImage)
         kind = type(value).__name__ if is_plain_object else type_text(stored)
-        text = value if isinstance(value, str) else detokenize(path, value)
+        text = value if isinstance(value, str) else None
+        if text is None and tokenizer:
+            text = tokenizer.text(path[-1], value)
         if text is None:
             yield ".".join(path), kind, summary(value)
         else:

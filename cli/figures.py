@@ -1,4 +1,4 @@
-"""What `Store.stats` returns, as the cells and columns that `stats` and `report` show."""
+"""What `Store.stats` returns, as the cells and columns that `tqlite stats` shows."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

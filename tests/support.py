@@ -295,7 +295,7 @@ def numbered(store, count):
     store.kv_batch_put(list(map(str, range(count))), "p", {"n": torch.arange(count)})
 
 
-TQLITE = [sys.executable, "-m", "tqlite_cli"]
+TQLITE = [sys.executable, "-m", "tqlite"]
 
 
 def two_corpora(store):

@@ -1,6 +1,5 @@
 """The commands that look at a store, and `clear`."""
 
-import html.parser
 import json
 import math
 import os
@@ -244,33 +243,6 @@ def test_stats_match_numpy(store, path):
     assert "█" in cli("stats", path).stdout
 
 
-class Elements(html.parser.HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.tags, self.sources, self.text = set(), [], ""
-        self.feed(page)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attrs if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_report_is_self_contained_and_shows_best_and_worst(run, tmp_path):
-    cli("report", run, "--cleared", "--top", 1, "--output", tmp_path / "report.html")
-    page = Elements((tmp_path / "report.html").read_text())
-    assert page.sources
-    assert all(source.startswith("data:") for source in page.sources)
-    best, worst = page.text.split("Best by reward")[1].split("Worst by reward")
-    assert ("answer 2.1" in best, "answer 0.2" in worst, "By step" in page.text) == (
-        True,
-        True,
-        True,
-    )
-
-
 def test_stored_text_stays_text_and_pickles_stay_shut(path, tmp_path):
     with tqlite.open(path, allow_pickle=True) as store:
         for key in (HOSTILE, "other"):
@@ -298,10 +270,6 @@ def test_stored_text_stays_text_and_pickles_stay_shut(path, tmp_path):
     output += cli("get", path, HOSTILE, "nope" + HOSTILE, status=1, color=True).output
     assert output.replace("\n", "").isprintable()
     assert "<pickled test_cli.Explosive" in output
-    cli("report", path, "--by", HOSTILE, "--output", tmp_path / "report.html")
-    page = Elements((tmp_path / "report.html").read_text())
-    assert "script" not in page.tags
-    assert "<script>alert(1)</script>\\x1b" in page.text
 
 
 @pytest.mark.parametrize(
@@ -381,6 +349,7 @@ def test_the_commands_load_no_torch(run, tmp_path):
         "info",
         "stats",
         "verify",
+        "report",
         "export -o x.jsonl",
         "import x.jsonl --force",
         "clear train r0",
@@ -429,7 +398,7 @@ def test_a_sorted_listing_shows_the_value(run):
 @pytest.mark.parametrize("command", ["ls train", "get train r0", "stats", "export -o -"])
 def test_kept_samples_that_are_left_out_are_mentioned(run, command):
     name, *rest = command.split()
-    assert "--cleared also takes the 8 samples" in cli(name, run, *rest).stderr
+    assert "8 kept samples, which --cleared takes" in cli(name, run, *rest).stderr
     assert "--cleared" not in cli(name, run, *rest, "--cleared").stderr
 
 

@@ -8,6 +8,7 @@ import click
 import tqlite
 
 from .. import choosing, display, options, terminal
+from ..tokens import Tokenizer
 
 
 @click.command("get")
@@ -55,31 +56,29 @@ def command(
             count = samples.save(output, replace=replace)
             terminal.tell(f"wrote {terminal.counted(count, 'sample')} to {output}")
             return
-        count, detokenize = 0, display.detokenizer(tokenizer)
+        count, decoder = 0, Tokenizer(tokenizer) if tokenizer else None
         for count, sample in enumerate(samples, 1):
             if as_json:
-                terminal.write([_json_line(sample, detokenize if tokenizer else None, choice)])
+                terminal.write([_json_line(sample, decoder, choice)])
                 continue
             if count > 1:
                 terminal.say("")
-            terminal.say(*_lines(sample, detokenize, full, choice["sort"]))
+            terminal.say(*_lines(sample, decoder, full, choice["sort"]))
         if not count and choice["limit"] != 0:
             raise click.ClickException("no sample matches")
 
 
-def _json_line(
-    sample: tqlite.Sample, detokenize: display.Detokenize | None, choice: dict[str, Any]
-) -> str:
+def _json_line(sample: tqlite.Sample, tokenizer: Tokenizer | None, choice: dict[str, Any]) -> str:
     line = sample.as_json()
     del line["partition"]
-    if detokenize:
-        texts = {path: detokenize(path, value) for path, value in sample.leaves.items()}
+    if tokenizer:
+        texts = {path: tokenizer.text(path[-1], value) for path, value in sample.leaves.items()}
         line["text"] = display.nested({at: text for at, text in texts.items() if text is not None})
     return terminal.to_json(line | display.history(sample, choice["cleared"], choice["sort"]))
 
 
 def _lines(
-    sample: tqlite.Sample, detokenize: display.Detokenize, full: bool, sort: str | None
+    sample: tqlite.Sample, tokenizer: Tokenizer | None, full: bool, sort: str | None
 ) -> Iterator[str]:
     yield display.title(sample)
     if history := display.history_text(sample):
@@ -88,7 +87,7 @@ def _lines(
         yield f"  sorted by {display.sort_name(sort)}: {display.sort_text(sample)}"
     if sample.tag:
         yield f"  tag: {display.tag_text(sample.tag)}"
-    for name, kind, text in display.readable(sample, detokenize, full=full):
+    for name, kind, text in display.readable(sample, tokenizer, full=full):
         first, *others = text.split("\n")
         yield f"  {name} ({kind}): {first}"
         yield from (f"    | {line}" for line in others)

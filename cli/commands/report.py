@@ -1,36 +1,31 @@
 """`tqlite report`."""
 
+import functools
 import os
-from collections.abc import Container, Iterable
 from typing import Any
 
 import click
 
-import tqlite
+from .. import choosing, options, terminal, tokens
 
-from .. import display, options, terminal
-
-_USUAL_SCORES = ("reward", "score", "rewards", "rm_scores")
-_USUAL_STEPS = ("step", "global_steps", "global_step")
+_expression = functools.partial(click.option, type=options.name, metavar="EXPR")
 
 
 @click.command("report")
 @options.store
 @options.some_partition
 @options.output(default="report.html", show_default=True, help="The page to write.")
-@click.option("--by", type=options.name, metavar="TAG", help="The step.")
-@click.option(
-    "--score",
-    type=options.name,
-    help="The field or tag that ranks samples. Default: reward or score, if there is one.",
-)
+@_expression("--by", help="The step. Repeat it for what else tells curves apart.", multiple=True)
+@_expression("--score", help="A sample's score. A per-token reward is summed.")
+@_expression("--group", help="What the rollouts of one prompt in one step have in common.")
+@_expression("--prompt", help="What tells a prompt from the others, in every step.")
 @click.option(
     "--top",
     type=click.IntRange(1),
     default=5,
     show_default=True,
     metavar="N",
-    help="How many best and worst samples to show.",
+    help="How many of the best and of the worst samples a full page takes first.",
 )
 @options.where
 @options.cleared
@@ -38,55 +33,42 @@ _USUAL_STEPS = ("step", "global_steps", "global_step")
 @options.force
 def command(
     store: str,
-    partition: str | None,
     output: str,
-    by: str | None,
+    by: tuple[str, ...],
     score: str | None,
+    group: str | None,
+    prompt: str | None,
     top: int,
     tokenizer: str | None,
     replace: bool,
     **choice: Any,
 ) -> None:
-    """Write one self-contained HTML page: the figures of `stats` plotted, and the best and worst
-    samples.
+    """Write one HTML page with a run's curves, and its rollouts by step and by prompt.
 
-    Without --by, samples are grouped by their tag `step` or `global_steps`, if they have one.
+    The step, score, group and prompt are found by their usual names, such as verl's. The page
+    loads nothing, stays under 25 MB, and says what it leaves out.
 
     \b
-    Example:
-      tqlite report runs/today train --cleared --by step --score reward --output report.html
+    Examples:
+      tqlite report runs/today --cleared --tokenizer Qwen/Qwen2.5-0.5B
+      tqlite report runs/today train --by step --by data_source --score info.accuracy
     """
-    options.require("matplotlib", "report")
-    from .. import page
+    from ..report import contents, inventory, page, roles  # Other commands start sooner.
 
     if os.path.lexists(output) and not (replace and os.path.isfile(output)):
         advice = "it is not a regular file" if replace else "pass --force to replace it"
         raise click.ClickException(f"{output!r} exists; {advice}")
     os.stat(os.path.dirname(output) or ".")
-    detokenize, sections = display.detokenizer(tokenizer), []
-    with tqlite.open(store, readonly=True) as opened:
-        opened.check_where(partition, choice["where"], cleared=choice["cleared"])
-        for whole in opened.stats(partition, **choice):
-            name, tags, fields = whole["partition"], whole["tags"], whole["fields"]
-            numeric = {each for named in (tags, fields) for each in named if "mean" in named[each]}
-            step = _first_among([by] if by else _USUAL_STEPS, tags)
-            ranked_by = _first_among([score] if score else _USUAL_SCORES, numeric)
-            groups = opened.stats(name, by=step, **choice) if step else []
-            section = page.Section(whole, step, groups, ranked_by)
-            if ranked_by:
-                for title, sort in (("Best", f"-{ranked_by}"), ("Worst", f"+{ranked_by}")):
-                    extreme = opened.scan(name, sort=sort, limit=top, **choice)
-                    section.extremes[title] = list(extreme)
-            sections.append(section)
-    if by is not None and not any(section.by for section in sections):
-        raise click.ClickException(f"no sample has a value of {by!r} for --by")
-    if score is not None and not any(section.score for section in sections):
-        raise click.ClickException(f"no sample has a value of {score!r} for --score")
-    text = page.render(store, sections, detokenize)
+    partition, where, cleared = choice["partition"], choice["where"], choice["cleared"]
+    asked = roles.Asked(by, score, group, prompt)
+    with choosing.reading(store, choice) as opened:
+        names = list(opened.partitions(cleared=cleared)) if partition is None else [partition]
+        sources = [inventory.Source(opened, name, where, cleared) for name in names]
+        for text in asked.texts():
+            opened.scan(partition, fields=text, cleared=cleared, limit=0).close()
+        notes = list(filter(None, [choosing.kept_note(opened, choice)]))
+        filling = contents.Contents(tokens.Tokenizer(tokenizer) if tokenizer else None)
+        html = page.render(sources, asked, filling, top, notes)
     with click.open_file(output, "w", encoding="utf-8", atomic=True) as file:
-        file.write(text)
+        file.write(html)
     terminal.tell(f"wrote {output}")
-
-
-def _first_among(candidates: Iterable[str], there: Container[str]) -> str | None:
-    return next((name for name in candidates if name in there), None)
