@@ -44,6 +44,7 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
     assert run(
         [site / "bin" / "tqlite", "run", "store", "--", sys.executable, "-c", program], **options
     ).stdout.startswith(str(site))
+    assert "wrote" in run([site / "bin" / "tqlite", "report", "store"], **options).stderr
     assert (
         "x (int64): 1" in run([site / "bin" / "tqlite", "get", "store", "p", "a"], **options).stdout
     )

@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md and docs/data.md, run as they stand."""
+"""The recipes of the docs, run as they stand."""
 
 import re
 import sys
@@ -8,7 +8,9 @@ from support import LET_GLOO_FINISH, ROOT, figure, on_loopback, python, torchrun
 
 import tqlite
 
-PAGES = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "data.md"))
+PAGES = "".join(
+    (ROOT / "docs" / name).read_text() for name in ("training.md", "data.md", "runs.md")
+)
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 RECIPES = {match[1]: block for block in BLOCKS if (match := re.match(r"# (\w+\.py)", block))}
 
@@ -39,3 +41,10 @@ print(trainer.processing_class.decode(trainer.train_dataset[5]["input_ids"]))
     output = python(RECIPES["with_trl.py"] + check, cwd=tmp_path)
     assert figure("loss", output) > 0
     assert re.search(r"user\n5 \+ 1\?.*assistant\n6", output, re.DOTALL)
+
+
+def test_ray_data_reads_shares_of_a_store(tmp_path):
+    python(next(block for block in BLOCKS if "runs/grpo" in block), cwd=tmp_path)
+    (tmp_path / "with_ray.py").write_text(RECIPES["with_ray.py"])
+    done = on_loopback([sys.executable, "with_ray.py"], cwd=tmp_path)
+    assert "36 rollouts, mean score 0.5" in done.stdout

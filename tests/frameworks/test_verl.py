@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from reports import report
 from support import TQLITE, cli_json, on_loopback
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -90,6 +91,14 @@ def test_the_trainer_is_killed_and_started_again_and_loses_no_group(path, tmp_pa
         "get", path, "train", trained[0]["key"], "--cleared", "--field", "extra_fields"
     )
     assert "pickled verdicts.Verdict" in str(shown["fields"])
+    by_step = ["--by", "attempt", "--by", "global_steps", "--where", "len(advantages) > 0"]
+    steps = cli_json("stats", path, "train", "--cleared", *by_step)
+    if mode == "sync":
+        means = [step["fields"]["rm_scores"]["mean"] for step in steps if step["group"][0] == 2]
+        assert means == pytest.approx(metric("critic/score/mean", again.stdout))
+    [section] = report(path, "--cleared", "--where", "len(advantages) > 0").sections
+    assert section["groups"]["size"] == [GROUP] * len(groups)
+    assert {cell["line"] for cell in section["cells"]} == {"attempt 1", "attempt 2"}
     if mode != "sync":
         [saved] = cli_json("info", tmp_path / "checkpoints" / "global_step_4" / "transfer_queue")
         assert saved["samples"] > saved["cleared_samples"] == 0
