@@ -25,6 +25,7 @@ SUITES = (
     "buffers",
     "storage",
     "commands",
+    "rollouts",
     "scale",
 )
 

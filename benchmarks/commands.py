@@ -12,7 +12,7 @@ import tqlite
 from . import workloads
 from .harness import OURS, Result, against_best, race, scratch
 
-TQLITE = [sys.executable, "-m", "tqlite_cli"]
+TQLITE = [sys.executable, "-m", "tqlite"]
 
 # The peak of a child that a large process starts would include the parent's.
 _PEAK = (
@@ -21,7 +21,7 @@ _PEAK = (
 )
 
 
-def _run(*command: str) -> None:
+def run_quietly(*command: str) -> None:
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
 
 
@@ -42,13 +42,13 @@ def run() -> Iterator[Result]:
             _filled(f"{folder}/{count}", count) for count in (10, 100_000, 1_000_000)
         )
         calls = {
-            OURS: lambda: _run(*TQLITE, "ls", ten),
-            "import torch": lambda: _run(sys.executable, "-c", "import torch"),
+            OURS: lambda: run_quietly(*TQLITE, "ls", ten),
+            "import torch": lambda: run_quietly(sys.executable, "-c", "import torch"),
         }
         yield against_best("ls", race(calls, 7), 4)
         for name, *rest in map(str.split, ("ls", "ls p --limit 20", "get p k7", "info")):
             calls = {
-                own: lambda p=path, n=name, r=rest: _run(*TQLITE, n, p, *r)
+                own: lambda p=path, n=name, r=rest: run_quietly(*TQLITE, n, p, *r)
                 for own, path in ((OURS, million), ("on ten samples", ten))
             }
             yield against_best(
@@ -56,7 +56,7 @@ def run() -> Iterator[Result]:
             )
         texts = list(map(json.dumps, workloads.tags(50000))) * 20
         calls = {
-            OURS: lambda: _run(
+            OURS: lambda: run_quietly(
                 *TQLITE, "ls", million, "p", "--where", "step == 140 and seq_len < 150"
             ),
             "json.loads of each tag": lambda: sum(1 for _ in map(json.loads, texts)),
@@ -90,7 +90,7 @@ def run() -> Iterator[Result]:
         ]
         for line in others:
             seconds = race(
-                {OURS: lambda line=line: _run(*TQLITE, *line.format(tenth).split())},
+                {OURS: lambda line=line: run_quietly(*TQLITE, *line.format(tenth).split())},
                 1,
                 warm_up=False,
             )[OURS]
