@@ -227,3 +227,10 @@ def test_a_notebook_shows_small_tables_in_which_text_stays_text(run):
     assert (scan.count("<tr>"), "<b>" in scan, "<i>" in scan) == (7, False, False)
     assert "<td>d</td><td>int64[3]</td><td>2</td><td>z</td>" in batches
     assert dataset.epoch == 0
+
+
+def test_kept_samples_are_known_as_such_however_large_they_are(path):
+    with tqlite.open(path, keep_cleared=True) as store:
+        store.kv_batch_put(list("abc"), "p", {"x": torch.rand(3, 1_500_000)})
+        store.kv_clear(["a", "c"], "p")
+        assert [sample.cleared for sample in store.scan(cleared=True)] == [True, False, True]

@@ -138,7 +138,7 @@ class Batch:
             packed_extents.split_bytes(column, sizes) for column in (*self._columns(), self.tags)
         ]
         return [
-            Batch(self.partition, size, *columns, tags=tags)
+            Batch(self.partition, size, *columns, tags=tags, kept=self.kept)
             for size, *columns, tags in zip(sizes, *parts, strict=True)
         ]
 
