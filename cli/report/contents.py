@@ -137,12 +137,10 @@ class Filler:
         for name, value in sample.tag.items():
             named[f"{name} (tag)" if name in named else str(name)] = value
         leading = [*self._roles.prompt_fields, *self._roles.response_fields]
-        names = list(dict.fromkeys([*filter(named.__contains__, leading), *named]))[
-            : values.MOST_ITEMS
-        ]
-        fields = self._nodes({name: named[name] for name in names})
+        names = list(dict.fromkeys([*filter(named.__contains__, leading), *named]))
+        fields = self._nodes({name: named[name] for name in names[: values.MOST_ITEMS]})
         for name, node in fields.items():
-            says_nothing = "copy of" in node or "mask" in name or "position" in name
+            says_nothing = "copy of" in node or name.endswith(("mask", "position_ids"))
             if self._first_nodes.setdefault(name, node) != node and not says_nothing:
                 self._telling.add(name)
         score, length = rounded(np.array([self._scores[position], self._lengths[position]]))
@@ -189,9 +187,8 @@ class Filler:
         parts = [ids[n] for n in (*roles.prompt_fields, *roles.response_fields) if n in ids]
         if whole is None or not parts or not np.array_equal(np.concatenate(parts), whole):
             return False
-        return not any(
-            each.dtype.kind == "f" and len(each) == len(whole) for each in vectors.values()
-        )
+        lengths_of_colours = {len(each) for each in vectors.values() if each.dtype.kind == "f"}
+        return len(whole) not in lengths_of_colours
 
 
 def _unless_copy(node: Node, earlier: dict[str, Node]) -> Node:

@@ -69,9 +69,8 @@ class Survey:
 
     def __init__(self, source: Source, roles: Roles, *, needs_fields: bool) -> None:
         self._roles = roles
-        self._numeric = list(
-            dict.fromkeys(filter(None, [roles.score, roles.length, *roles.measures]))
-        )
+        numeric = filter(None, [roles.score, roles.length, *roles.measures])
+        self._numeric = list(dict.fromkeys(numeric))
         self._cell_codes, self._group_codes = _Codes(), _Codes()
         self._columns: dict[Any, list[Any]] = collections.defaultdict(list)
         self.categories = {role.title: collections.Counter[str]() for role in roles.categories}
@@ -160,10 +159,9 @@ def _numbered(columns: Sequence[Ints]) -> Ints:
 def mean_by(codes: Ints, values: Floats, count: int) -> Floats:
     """Of the values that are not NaN, or NaN if there is none."""
     known = ~np.isnan(values)
+    totals = np.bincount(codes[known], values[known], count)
     with np.errstate(all="ignore"):
-        return np.bincount(codes[known], values[known], count) / np.bincount(
-            codes[known], None, count
-        )
+        return totals / np.bincount(codes[known], None, count)
 
 
 def spread_by(codes: Ints, values: Floats, count: int) -> Floats:

@@ -104,6 +104,7 @@ def test_tokens_are_coloured_by_a_field(visit, run):
     page = visit(run)
     page.get_by_label("Prompts").select_option("NaN first")
     page.get_by_label("Colour tokens by").select_option("log_probs")
+    page.locator(".rollout:has(.fault)").scroll_into_view_if_needed()
     spans = page.locator(".rollout:has(.fault) .text span")
     expect(spans.nth(3)).to_have_attribute("title", "log_probs[3] = -1")
     colours = spans.evaluate_all("spans => spans.map(span => span.style.background)")

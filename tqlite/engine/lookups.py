@@ -72,10 +72,8 @@ def despite_compaction(handle: Handle, look: Callable[[], T]) -> T:
             return look()
 
 
-def matching(
-    reader: Reader, batch: Batch, where: Expression | None, tags: list[Tag] | None = None
-) -> Batch:
-    return batch if where is None else batch.where(Lookups(reader, batch, tags).compute(where))
+def matching(reader: Reader, batch: Batch, where: Expression | None) -> Batch:
+    return batch if where is None else batch.where(Lookups(reader, batch).compute(where))
 
 
 class Lookups:
@@ -108,9 +106,8 @@ class Lookups:
         if is_built_in:
             others = [row for row in untagged if row not in by_row]
             built_in = [BUILT_IN[root](self._batch, row) for row in others]
-            by_row.update(
-                zip(others, _finished(built_in, name.steps[1:], name.function), strict=True)
-            )
+            built_in = _finished(built_in, name.steps[1:], name.function)
+            by_row.update(zip(others, built_in, strict=True))
         return list(map(by_row.get, rows, values))
 
     def _of_fields(self, name: Name, rows: Rows) -> dict[int, Any]:
@@ -122,9 +119,8 @@ class Lookups:
             wanted = column.part(is_wanted[column.positions])
             for some in slices(wanted.extents.raw_sizes(column.field.itemsize), BYTES_AT_ONCE):
                 part = wanted.part(some)
-                by_row.update(
-                    zip(part.positions.tolist(), self._of_column(name, part), strict=True)
-                )
+                values = self._of_column(name, part)
+                by_row.update(zip(part.positions.tolist(), values, strict=True))
         return by_row
 
     def _of_column(self, name: Name, column: Column) -> list[Any]:

@@ -138,10 +138,8 @@ class Scan:
             yield from samples.pieces(page, paths)
 
     def _as_samples(self, piece: Batch) -> list[Sample]:
-        made, lookups = (
-            samples.of_batch(self._reader, piece, self._stored),
-            Lookups(self._reader, piece),
-        )
+        made = samples.of_batch(self._reader, piece, self._stored)
+        lookups = Lookups(self._reader, piece)
         for text, expression in self._computed.items():
             path = (text,)
             for sample, value in zip(made, lookups.compute(expression), strict=True):

@@ -19,7 +19,11 @@ function ticks([least, most], count) {
 }
 
 function plot(label, ...children) {
-  return svg("svg", { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": label }, children);
+  return svg(
+    "svg",
+    { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": label },
+    children,
+  );
 }
 
 function figure(title, subtitle, ...children) {
@@ -48,8 +52,15 @@ function lineClass(names, name) {
 function legend(section) {
   const names = lineNames(section);
   if (names.length < 2) return null;
-  const entries = names.slice(0, 24).map((name) => html("span", { class: lineClass(names, name) }, name));
-  return html("p", { class: "legend" }, entries, names.length > 24 && `and ${names.length - 24} more`);
+  const entries = names
+    .slice(0, 24)
+    .map((name) => html("span", { class: lineClass(names, name) }, name));
+  return html(
+    "p",
+    { class: "legend" },
+    entries,
+    names.length > 24 && `and ${names.length - 24} more`,
+  );
 }
 
 function cellText(section, cell) {
@@ -76,7 +87,10 @@ function stepLabels(section, x, domain) {
     return values.map((value) => bottomLabel(x(value), numberText(value)));
   }
   const text = (place) => cells.find((cell) => cell.x === place).step.slice(0, 20);
-  return [bottomLabel(PLOT.left, text(domain[0]), "start"), bottomLabel(PLOT.right, text(domain[1]), "end")];
+  return [
+    bottomLabel(PLOT.left, text(domain[0]), "start"),
+    bottomLabel(PLOT.right, text(domain[1]), "end"),
+  ];
 }
 
 function drawnLines(section, points, x, y) {
@@ -104,19 +118,35 @@ function curveChart(section, curve, onChoose) {
   if (heights[0] === 0 && heights[1] === 0) heights[1] = 1;
   const x = scale(steps, PLOT.left + 4, PLOT.right - 4);
   const y = scale(heights, PLOT.bottom, PLOT.top);
-  const marker = svg("line", { class: "marker", y1: PLOT.top, y2: PLOT.bottom, visibility: "hidden" });
+  const marker = svg("line", {
+    class: "marker",
+    y1: PLOT.top,
+    y2: PLOT.bottom,
+    visibility: "hidden",
+  });
   const lines = drawnLines(section, points, x, y);
-  const chart = plot(curve.title, gridLines(ticks(heights, 4), y), stepLabels(section, x, steps), marker, lines);
+  const chart = plot(
+    curve.title,
+    gridLines(ticks(heights, 4), y),
+    stepLabels(section, x, steps),
+    marker,
+    lines,
+  );
   const reading = html("output");
 
   function nearest(event) {
-    const place = new DOMPoint(event.clientX, event.clientY).matrixTransform(chart.getScreenCTM().inverse());
-    const distance = (point) => 1000 * Math.abs(x(point.cell.x) - place.x) + Math.abs(y(point.value) - place.y);
+    const place = new DOMPoint(event.clientX, event.clientY).matrixTransform(
+      chart.getScreenCTM().inverse(),
+    );
+    const distance = (point) =>
+      1000 * Math.abs(x(point.cell.x) - place.x) + Math.abs(y(point.value) - place.y);
     return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
   }
 
   function read(point) {
-    reading.textContent = point ? `${numberText(point.value)} at ${cellText(section, point.cell)}` : "";
+    reading.textContent = point
+      ? `${numberText(point.value)} at ${cellText(section, point.cell)}`
+      : "";
   }
 
   let marked;

@@ -28,10 +28,31 @@ function folded(summary, makeContent, isOpen = false) {
   return details;
 }
 
+const replacements = new WeakMap();
+const sightings = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    if (!isIntersecting) continue;
+    sightings.unobserve(target);
+    target.replaceWith(...replacements.get(target)());
+  }
+});
+
+// The text stands in for what `makeElements` returns, until it comes into sight.
+function untilSeen(text, makeElements) {
+  const standIn = html("span", {}, text);
+  replacements.set(standIn, makeElements);
+  sightings.observe(standIn);
+  return standIn;
+}
+
 // `options` are pairs of a value and its text.
 function choice(label, options, onChange) {
   const entries = options.map(([value, text]) => html("option", { value }, text));
-  const select = html("select", { "aria-label": label, change: () => onChange(select.value) }, entries);
+  const select = html(
+    "select",
+    { "aria-label": label, change: () => onChange(select.value) },
+    entries,
+  );
   return { select, element: html("label", {}, label, select) };
 }
 

@@ -37,18 +37,23 @@ function fieldsView(section, fields, leading, colouring) {
     else if (isRole || isFact(section, name, node)) facts.push([name, node]);
     else quiet.push([name, node]);
   }
-  const fact = ([name, node]) => html("span", {}, html("small", {}, name), " ", html("bdi", {}, node.brief));
+  const fact = ([name, node]) =>
+    html("span", {}, html("small", {}, name), " ", html("bdi", {}, node.brief));
   return [
     main,
-    large.map(([name, node]) => html("div", {}, html("small", {}, name), html("div", {}, nodeView(node, colouring)))),
+    large.map(([name, node]) =>
+      html("div", {}, html("small", {}, name), html("div", {}, nodeView(node, colouring))),
+    ),
     facts.length > 0 && html("p", { class: "facts" }, facts.map(fact)),
-    quiet.length > 0 && folded(counted(quiet.length, "more field"), () => labelled(quiet, colouring)),
+    quiet.length > 0 &&
+      folded(counted(quiet.length, "more field"), () => labelled(quiet, colouring)),
   ];
 }
 
 // A trainer's bookkeeping, and a summary of a long tensor, are not worth a place beside a rollout.
 function isFact(section, name, node) {
-  const isBookkeeping = section.grouped && /(^|_)(steps?|len|uid|id|metrics)( \(tag\))?$/.test(name);
+  const isBookkeeping =
+    section.grouped && /(^|_)(steps?|len|uid|id|metrics)( \(tag\))?$/.test(name);
   return !isBookkeeping && node.brief.length <= 80;
 }
 
@@ -56,7 +61,8 @@ function isFact(section, name, node) {
 function leadingField(names, fields, colouring) {
   const there = names.filter((name) => Object.hasOwn(fields, name) && !fields[name]["copy of"]);
   const isReadable = (name) => typeof fields[name].tokens?.[0] !== "number";
-  const isColoured = (name) => fields[name].tokens && fields[name].length === colouring?.node?.length;
+  const isColoured = (name) =>
+    fields[name].tokens && fields[name].length === colouring?.node?.length;
   return there.find(isColoured) ?? there.find(isReadable) ?? there[0];
 }
 
@@ -69,25 +75,37 @@ function rolloutCard(section, group, shared, rollout, colour) {
   const leading = leadingField(section.response_fields, rollout.fields, colouring);
   // The prompt's tokens are shown again beside a rollout whose colours are for them alone.
   const fits = ([, node]) => node.tokens && node.length === colouring?.node?.length;
-  const borrowed = Object.entries(rollout.fields).some(fits) ? [] : Object.entries(shared).filter(fits);
+  const borrowed = Object.entries(rollout.fields).some(fits)
+    ? []
+    : Object.entries(shared).filter(fits);
   const fields = { ...rollout.fields, ...Object.fromEntries(borrowed) };
   const standing = rollout.score > group.mean ? "above" : rollout.score < group.mean ? "below" : "";
   const header = html(
     "header",
     {},
-    rollout.score !== null && badge(numberText(rollout.score), group.best > group.worst ? standing : ""),
+    rollout.score !== null &&
+      badge(numberText(rollout.score), group.best > group.worst ? standing : ""),
     rollout.fault && badge("NaN or inf", "fault"),
     rollout.length !== null && html("small", {}, `length ${numberText(rollout.length)}`),
     html("small", { class: "key", title: rollout.key }, html("bdi", {}, rollout.key)),
   );
-  return html("article", { class: "rollout" }, header, fieldsView(section, fields, leading, colouring));
+  return html(
+    "article",
+    { class: "rollout" },
+    header,
+    fieldsView(section, fields, leading, colouring),
+  );
 }
 
 function groupFigures(section, group) {
-  const change = group.change && `${group.change > 0 ? "+" : ""}${numberText(group.change)} since it last ran`;
+  const change =
+    group.change && `${group.change > 0 ? "+" : ""}${numberText(group.change)} since it last ran`;
   return [
     group.mean !== null && html("b", {}, `mean ${numberText(group.mean)}`),
-    group.size > 1 && group.mean !== null && group.best === group.worst && badge("no variance", "flat"),
+    group.size > 1 &&
+      group.mean !== null &&
+      group.best === group.worst &&
+      badge("no variance", "flat"),
     [cellText(section, section.cells[group.cell]), counted(group.size, "rollout"), change]
       .filter(Boolean)
       .map((text) => html("small", {}, text)),
@@ -99,7 +117,9 @@ function groupView(section, group, content, view) {
   const numbers = content.rollouts.flatMap((rollout) => rollout.fields[view.colour]?.numbers ?? []);
   const colour = view.colour && { name: view.colour, range: extent(numbers) };
   const rollouts = [...matchingRollouts(content, view.search)].sort(ROLLOUT_ORDERS[view.rollouts]);
-  const cards = rollouts.map((rollout) => rolloutCard(section, group, content.shared, rollout, colour));
+  const cards = rollouts.map((rollout) =>
+    rolloutCard(section, group, content.shared, rollout, colour),
+  );
   const leading = leadingField(section.prompt_fields, content.shared);
   const shared = html("div", { class: "prompt" }, fieldsView(section, content.shared, leading));
   if (!section.grouped) {
@@ -107,7 +127,15 @@ function groupView(section, group, content, view) {
     return cards;
   }
   const follow = view.onFollow && html("button", { click: view.onFollow }, "Follow this prompt");
-  const key = numbers.length > 0 && html("small", {}, `${colour.name} ${colour.range.map((end) => numberText(end)).join(" to ")}`);
+  const key =
+    numbers.length > 0 &&
+    html("small", {}, `${colour.name} ${colour.range.map((end) => numberText(end)).join(" to ")}`);
   const header = html("header", {}, groupFigures(section, group), key, follow);
-  return html("section", { class: "group" }, header, shared, html("div", { class: "rollouts" }, cards));
+  return html(
+    "section",
+    { class: "group" },
+    header,
+    shared,
+    html("div", { class: "rollouts" }, cards),
+  );
 }

@@ -1,5 +1,7 @@
 // The nodes that values.py makes of stored values.
 
+const TOKENS_A_RUN = 256; // They are coloured once they are in sight, since a step may have millions.
+
 // Orange is below zero and blue above. Where all are on one side, the far end is strongest.
 function colourOf(value, [least, most]) {
   if (typeof value !== "number") return "rgb(255 0 160 / 0.8)";
@@ -19,8 +21,18 @@ function tokensView(node, colouring) {
     return span;
   };
   const attributes = { class: areIds ? "text ids" : "text", dir: "auto" };
-  const shown = numbers ? texts.map(coloured) : texts.join("");
-  return html("div", attributes, shown, moreNote(node.length - texts.length));
+  const runs = () =>
+    Array.from({ length: Math.ceil(texts.length / TOKENS_A_RUN) }, (_, run) => {
+      const start = run * TOKENS_A_RUN;
+      const some = texts.slice(start, start + TOKENS_A_RUN);
+      return untilSeen(some.join(""), () => some.map((text, at) => coloured(text, start + at)));
+    });
+  return html(
+    "div",
+    attributes,
+    numbers ? runs() : texts.join(""),
+    moreNote(node.length - texts.length),
+  );
 }
 
 function moreNote(count) {
@@ -30,8 +42,13 @@ function moreNote(count) {
 function numbersText({ numbers, length }) {
   const [least, most] = extent(numbers);
   const faults = numbers.filter((value) => typeof value !== "number").length;
-  const range = least === most ? `all ${numberText(least)}` : `${numberText(least)} to ${numberText(most)}`;
-  return [counted(length, "number"), faults < numbers.length && range, faults && `${faults} NaN or infinite`]
+  const range =
+    least === most ? `all ${numberText(least)}` : `${numberText(least)} to ${numberText(most)}`;
+  return [
+    counted(length, "number"),
+    faults < numbers.length && range,
+    faults && `${faults} NaN or infinite`,
+  ]
     .filter(Boolean)
     .join(", ");
 }
@@ -51,7 +68,8 @@ function labelled(pairs, colouring) {
 }
 
 function nodeView(node, colouring) {
-  if ("image" in node) return html("img", { src: lineOf("pictures", node.image), alt: node.brief, title: node.brief });
+  if ("image" in node)
+    return html("img", { src: lineOf("pictures", node.image), alt: node.brief, title: node.brief });
   if (node.tokens) return tokensView(node, colouring);
   if (node.numbers) return numbersText(node);
   if (node.chat) return chatView(node);
