@@ -162,15 +162,15 @@ class Browser {
     const some = groups.slice(start, end);
     const contents = await Promise.all(some.map(contentOf));
     if (turn !== this.shown) return;
+    if (!start) {
+      this.list.replaceChildren();
+      sightings.disconnect();
+    }
     const views = some.map((group, at) => {
       const canFollow = !state.prompt && this.timesRun.get(group.prompt) > 1;
       const onFollow = canFollow && (() => this.follow(group));
       return groupView(this.section, group, contents[at], { ...state, onFollow });
     });
-    if (!start) {
-      this.list.replaceChildren();
-      sightings.disconnect();
-    }
     filled(this.list, {}, views);
     this.footer.replaceChildren();
     if (end < groups.length) {
