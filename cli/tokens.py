@@ -24,10 +24,9 @@ class Tokenizer:
     def __init__(self, name: str) -> None:
         loader = require("tokenizers", "tokenizer").Tokenizer
         file = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+        is_local = os.path.exists(name)
         try:
-            self._loaded = (
-                loader.from_file(file) if os.path.exists(name) else loader.from_pretrained(name)
-            )
+            self._loaded = loader.from_file(file) if is_local else loader.from_pretrained(name)
             self._known = range(self._loaded.get_vocab_size())
         except Exception as error:  # The library raises bare Exceptions.
             raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
@@ -55,10 +54,9 @@ class Tokenizer:
         for at in [at for at, piece in enumerate(pieces) if _PART_OF_A_CHARACTER in piece]:
             pending.append(ids[at])
             text = self._piece(pending)
-            is_open = (
-                text.endswith(_PART_OF_A_CHARACTER) and len(pending) < _MOST_TOKENS_A_CHARACTER
-            )
-            if is_open and _PART_OF_A_CHARACTER in "".join(pieces[at + 1 : at + 2]):
+            is_open = text.endswith(_PART_OF_A_CHARACTER)
+            goes_on = _PART_OF_A_CHARACTER in "".join(pieces[at + 1 : at + 2])
+            if is_open and goes_on and len(pending) < _MOST_TOKENS_A_CHARACTER:
                 pieces[at] = ""
             else:
                 pieces[at], pending = text, []

@@ -200,11 +200,9 @@ class Store:
         )
 
     def _repr_html_(self) -> str | None:
-        return (
-            None
-            if self.closed
-            else notebook.of_partitions(repr(self), self.partitions(cleared=True))
-        )
+        if self.closed:
+            return None
+        return notebook.of_partitions(repr(self), self.partitions(cleared=True))
 
     def __enter__(self) -> "Store":
         return self

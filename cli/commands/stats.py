@@ -13,7 +13,7 @@ import tqlite
 from .. import choosing, figures, options, tables, terminal
 
 _BARS = " ▁▂▃▄▅▆▇█"
-_WIDEST_SKETCH = 40
+_WIDEST_SKETCH, _MOST_OFFERED = 40, 12
 
 
 @click.command("stats")
@@ -113,7 +113,5 @@ def _print_groups(groups: list[tqlite.GroupStats], by: Sequence[str], asked: Seq
         return
     tables.print_columns(headings, rows, [*range(len(by)), *first])
     _explain("Means", headings[: first[-1] + 1])
-    left_out = headings[first[-1] + 1 :]
-    _say_wrapped(
-        f"Choose others with --field, such as: {', '.join(left_out[:12]).replace('*', '')}"
-    )
+    left_out = [each.removesuffix(figures.OVER_ELEMENTS) for each in headings[first[-1] + 1 :]]
+    _say_wrapped(f"Choose others with --field, such as: {', '.join(left_out[:_MOST_OFFERED])}")

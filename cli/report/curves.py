@@ -34,9 +34,8 @@ class Axis:
 
         self._survey, self._roles = survey, roles
         self.stride = -(-len(survey.cells) // most) or 1
-        self.codes: Ints = np.array(
-            sorted(range(len(survey.cells)), key=order)[:: self.stride], int
-        )
+        in_order = sorted(range(len(survey.cells)), key=order)
+        self.codes: Ints = np.array(in_order[:: self.stride], int)
         self.places = np.full(len(survey.cells), -1)  # Of each cell among those of the page.
         self.places[self.codes] = np.arange(len(self.codes))
 
@@ -47,14 +46,17 @@ class Axis:
         is_numeric = all(type(s) in (int, float) and abs(s) < 1e308 for s in steps if s is not None)
         places = {step: step if is_numeric else at for at, step in enumerate(steps)}
         with_attempts = len({cell.attempt for cell in cells}) > 1
+
+        def line(cell: Cell) -> str:
+            attempt = [f"attempt {cell.attempt}"] if with_attempts else []
+            return ", ".join([*attempt, *map(_short, cell.others)])
+
         samples, prompts = (np.bincount(each)[self.codes] for each in (survey.cell, groups.cell))
         return [
             {
                 "x": places[cell.step],
                 "step": _short(cell.step),
-                "line": ", ".join(
-                    [f"attempt {cell.attempt}"] * with_attempts + [*map(_short, cell.others)]
-                ),
+                "line": line(cell),
                 "samples": int(samples[at]),
                 "groups": int(prompts[at]),
             }
@@ -130,10 +132,8 @@ def distributions(survey: Survey, roles: Roles) -> Iterator[dict[str, Any]]:
     seen: list[Any] = []
     for role in filter(None, [roles.score, roles.length, *_other_measures(roles)]):
         values = survey.of(role)[~np.isnan(survey.of(role))]
-        if (
-            not len(values)
-            or not 1e-300 < (width := float(values.max()) - float(values.min())) < 1e308
-        ):
+        width = float(values.max()) - float(values.min()) if len(values) else 0
+        if not 1e-300 < width < 1e308:
             continue
         are_whole = (values == values.round()).all()
         bin_width = math.ceil((width + 1) / _BINS) if are_whole else width / _BINS

@@ -19,12 +19,10 @@ _DATA_URL = "data:image/"
 
 def is_image(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        is_pixels = value.dtype == np.uint8 and value.ndim == 3
-        return (
-            is_pixels
-            and _channels_last(value).shape[2] in (1, 3, 4)
-            and (min(_channels_last(value).shape[:2]) >= _SMALLEST_SIDE)
-        )
+        if value.dtype != np.uint8 or value.ndim != 3:
+            return False
+        height, width, channels = _channels_last(value).shape
+        return channels in (1, 3, 4) and min(height, width) >= _SMALLEST_SIDE
     if isinstance(value, bytes):
         return value.startswith(tuple(_FORMATS))
     return isinstance(value, RawImage) or (isinstance(value, str) and value.startswith(_DATA_URL))

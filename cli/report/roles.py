@@ -149,9 +149,8 @@ def _leaves(steps: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...
 
 
 def _categories(inventory: Inventory) -> list[Role]:
-    names = dict.fromkeys(
-        [*inventory.tags, *(path[0] for path in inventory.fields if not path[1:])]
-    )
+    fields = [path[0] for path in inventory.fields if len(path) == 1]
+    names = dict.fromkeys([*inventory.tags, *fields])
     texts = [name for name in names if isinstance(inventory.example(name), str)]
     short = [name for name in texts if len(inventory.example(name)) <= _LONGEST_CATEGORY]
     return [Role(name, inventory.expression(name)) for name in short[:_MOST_NESTED]]

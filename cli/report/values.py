@@ -69,8 +69,10 @@ class Describer:
         if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
             value = value.tolist()
         if self._room > 0 and depth < _DEEPEST and isinstance(value, Mapping | list | tuple):
-            if _is_chat(value):
-                turns = [self._turn(turn, depth + 1) for turn in value[:MOST_ITEMS]]
+            first = [] if isinstance(value, Mapping) else value[:MOST_ITEMS]
+            names = list(filter(None, map(_names_in_turn, first)))
+            if names and len(names) == len(first):
+                turns = [self._turn(*each, depth + 1) for each in zip(first, names, strict=True)]
                 return {"chat": turns, "more": len(value) - len(turns)}
             if not display.is_list_of_numbers(value) and (node := self._items(value, depth + 1)):
                 return node
@@ -89,8 +91,8 @@ class Describer:
             return None
         return {"items": items, "more": len(value) - len(items)}
 
-    def _turn(self, turn: Mapping[Any, Any], depth: int) -> Node:
-        role, content = next(pair for pair in _ROLE_AND_CONTENT if pair[0] in turn)
+    def _turn(self, turn: Mapping[Any, Any], names: tuple[str, str], depth: int) -> Node:
+        role, content = names
         parts = turn.get(content)
         parts = parts[:MOST_ITEMS] if isinstance(parts, list | np.ndarray) else [parts]
         nodes = [self._node(_said(part), depth) for part in parts if part is not None]
@@ -102,14 +104,13 @@ class Describer:
         return {"role": display.shortened(turn[role], _LONGEST_BRIEF), "parts": nodes}
 
 
-def _is_chat(value: Any) -> bool:
-    def is_turn(turn: Any) -> bool:
-        names = [
-            role for role, _ in _ROLE_AND_CONTENT if isinstance(turn, Mapping) and role in turn
-        ]
-        return bool(names) and isinstance(turn[names[0]], str)
-
-    return not isinstance(value, Mapping) and bool(value) and all(map(is_turn, value[:MOST_ITEMS]))
+def _names_in_turn(turn: Any) -> tuple[str, str] | None:
+    """Those of its role and its content, or None if it is no turn of a chat."""
+    if isinstance(turn, Mapping):
+        for role, content in _ROLE_AND_CONTENT:
+            if isinstance(turn.get(role), str):
+                return role, content
+    return None
 
 
 def _said(part: Any) -> Any:

@@ -213,9 +213,8 @@ class Scan:
         if self._read_pages is None and self._catalog is None:
             return None
         first = samples.limited(self._pages(), notebook.ROWS + 1)
-        return notebook.of_samples(
-            repr(self), [s for page in first for s in self._as_samples(page)]
-        )
+        made = itertools.chain.from_iterable(map(self._as_samples, first))
+        return notebook.of_samples(repr(self), made)
 
     def close(self) -> None:
         """Let go of the samples."""

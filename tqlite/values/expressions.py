@@ -122,9 +122,8 @@ def compile_value(text: str, function: str = WHOLE) -> Expression:
         named = samples.values(whole_text, rows)
         if set(map(type, named)) == {Unknown}:
             return computed(samples, rows)
-        others = iter(
-            computed(samples, [r for r, v in zip(rows, named, strict=True) if v is UNKNOWN])
-        )
+        unnamed = [row for row, value in zip(rows, named, strict=True) if value is UNKNOWN]
+        others = iter(computed(samples, unnamed))
         return [next(others) if value is UNKNOWN else value for value in named]
 
     return Expression(compute, tuple(parser.names), whole_text)
