@@ -369,3 +369,20 @@ def test_with_signed_pickles_a_tag_holds_anything(store, path, tmp_path, monkeyp
     with pytest.raises(tqlite.PickleNotAllowedError, match=r"tag.*Verdict"):
         store.kv_list()
     assert len(store.dataset("p", where="step == 1")) == 1
+
+
+def test_large_tensors_in_objects_are_aligned_and_apart_wherever_their_rows_lie(store):
+    def inputs(n):
+        pixels = torch.rand(9000 + n, dtype=torch.float64)
+        return {"x" * n: b"odd", "pixels": pixels, "array": np.arange(5000 + n), "n": torch.ones(n)}
+
+    put = [inputs(1), inputs(2), {"no": "image"}, inputs(3), inputs(4)]
+    store.kv_batch_put(list("abcde"), "p", {"inputs": put})
+    for _ in range(2):  # Changing a result changes neither another row, nor the store.
+        got = column(store, list("abcdea"), "p", "inputs")
+        for row, expected in zip(got, [*put, put[0]], strict=True):
+            assert same(row, expected)
+            if "pixels" in row:
+                assert row["pixels"].data_ptr() % 8 == 0 and row["array"].flags.aligned
+                row["pixels"].zero_()
+                row["array"].fill(0)

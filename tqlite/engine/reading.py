@@ -17,6 +17,8 @@ Make = Callable[[Column, Data], T]
 Attempt = Callable[[Column, bool], T]  # At reading some rows, patiently or not.
 Failure = DamagedError | PickleNotAllowedError
 
+_FEW = 4  # More objects are parsed sooner as one array.
+
 
 class ValueReader:
     """`key_of` gives a row's key, for messages. Without `mapped`, it uses `pread`."""
@@ -107,13 +109,22 @@ def _failures(
         patient = False
 
 
+def decoded(
+    column: Column, data: Data, opened: Callable[[objects.Raw], Any] = lambda raw: raw
+) -> list[Any]:
+    """The objects of a column. `opened` is as in `objects.decode`."""
+    sizes = column.extents.shapes[:, 0]
+    if len(sizes) > _FEW and (as_json := objects.decode_json(data, sums.starts_of(sizes))):
+        return as_json
+    return objects.decode(split_bytes(data.data, sizes.tolist()), opened)
+
+
 def raw_values(column: Column, data: Data) -> list[Any]:
     """Each row's value without torch, so with tensors, images and pickles left raw."""
     field, extents = column.field, column.extents
-    sizes = extents.raw_sizes(field.itemsize).tolist()
     if field.is_object:
-        as_json = objects.decode_json(data, sums.starts_of(extents.shapes[:, 0]))
-        return as_json or objects.decode(split_bytes(data.data, sizes))
+        return decoded(column, data)
+    sizes = extents.raw_sizes(field.itemsize).tolist()
     rows = zip(extents.shapes.tolist(), split_bytes(data, sizes), strict=True)
     return [RawTensor(field.dtype, field.itemsize, tuple(shape), part) for shape, part in rows]
 

@@ -11,14 +11,14 @@ from tensordict import TensorDict
 
 from tqlite.catalog import shapes as seen_shapes
 from tqlite.engine.engine import Handle
-from tqlite.engine.reading import ValueReader
+from tqlite.engine.reading import ValueReader, decoded
 from tqlite.errors import FieldNotFoundError, InvalidInputError, SegmentMissingError, brief, listed
 from tqlite.tensors import private
 from tqlite.tensors.encode import as_array
 from tqlite.values import dtypes, images, lists, objects, pickles
 from tqlite.values.batch import Batch, Column
 from tqlite.values.dtypes import Array
-from tqlite.values.extents import Data, Ints, split_bytes, uniform
+from tqlite.values.extents import Data, Ints, uniform
 from tqlite.values.names import FieldPath, check_choice, nest, shown
 from tqlite.values.schema import Field, Seen, ragged_dimension, selected
 
@@ -123,7 +123,9 @@ def from_array(array: Array, dtype: str) -> torch.Tensor:
 
 
 def from_bytes(data: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> torch.Tensor:
-    return from_array(np.ndarray(shape, dtypes.in_torch(dtype, itemsize)[1], data), dtype)
+    _, carrier, same = dtypes.in_torch(dtype, itemsize)
+    array = np.ndarray(shape, carrier, data)
+    return torch.from_numpy(array) if same else from_array(array, dtype)
 
 
 def arrays(field: Field, shapes: Ints, data: Data) -> list[Array]:
@@ -141,8 +143,7 @@ def values(column: Column, data: Data, *, allow_pickle: bool) -> list[Any]:
         return tensors(field, shapes, data)
     if not field.is_object:
         return dtypes.as_put(field.dtype, arrays(field, shapes, data))
-    encoded = split_bytes(data.data, shapes[:, 0].tolist())
-    return objects.decode(encoded, functools.partial(opened, allow_pickle=allow_pickle))
+    return decoded(column, data, functools.partial(opened, allow_pickle=allow_pickle))
 
 
 def opened(raw: objects.Raw, *, allow_pickle: bool) -> Any:

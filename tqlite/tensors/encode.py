@@ -17,15 +17,17 @@ from tensordict.utils import LinkedList
 from tqlite.engine.put import BLOCK_BYTES, Block, value_blocks
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
 from tqlite.tensors import private
-from tqlite.values import dtypes
-from tqlite.values.dtypes import NUMERIC, Array, RawTensor
+from tqlite.values import dtypes, objects
+from tqlite.values.dtypes import NUMERIC, OBJECT, Array, RawTensor
 from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath, check_name, shown
 from tqlite.values.objects import Encoder, Pickling
 from tqlite.values.schema import Field
 
 MAX_NESTING = 32
+_BYTE = np.dtype(np.uint8)  # A view takes half as long with this as with the type.
 _FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
+_WRAPPERS = NonTensorData, NonTensorStack
 
 Columns = dict[str, Any]
 
@@ -46,7 +48,7 @@ def _sample(fields: Any, under: FieldPath) -> Columns:
                     f"field {name!r} is a nested tensor, which is a batch; use kv_batch_put"
                 )
             columns[name] = Single(value)
-        elif isinstance(value, NonTensorStack | NonTensorData):
+        elif isinstance(value, _WRAPPERS):
             columns[name] = [_unwrapped(value)]
         elif type(value) not in (str, dict, list) and is_tensor_collection(value):
             columns[name] = _sample(value, (*under, name)) or [{}]
@@ -81,7 +83,7 @@ def _items(fields: Any, under: FieldPath) -> list[tuple[str, Any]]:
 
 
 def _stacked(rows: list[Any]) -> Any:
-    is_object = isinstance(rows[0], NonTensorData | NonTensorStack)
+    is_object = isinstance(rows[0], _WRAPPERS)
     return LazyStackedTensorDict(*rows) if is_tensor_collection(rows[0]) and not is_object else rows
 
 
@@ -115,9 +117,8 @@ def _column(value: Any, count: int, path: FieldPath) -> Any:
     elif isinstance(value, NonTensorData):
         value, length = [value.data] * count, count
     elif isinstance(value, list | tuple | range):
-        value = [
-            _unwrapped(v) if isinstance(v, NonTensorData | NonTensorStack) else v for v in value
-        ]
+        wrappers = {kind for kind in set(map(type, value)) if issubclass(kind, _WRAPPERS)}
+        value = [_unwrapped(row) if type(row) in wrappers else row for row in value]
         length = len(value)
     elif isinstance(value, Mapping) or is_tensor_collection(value):
         return batch_columns(value, count, path) or [{} for _ in range(count)]
@@ -174,7 +175,7 @@ def _converter(may_pickle: bool) -> Callable[[Any], Any]:
 
 def object_encoder(pickling: Pickling) -> Encoder:
     """For objects that may hold tensors."""
-    return Encoder(pickling, _converter(pickling != "refused"))
+    return Encoder(pickling, _converter(pickling != "refused"), torch.Tensor)
 
 
 def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Block]:
@@ -190,7 +191,7 @@ def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Bl
             elif type(column) is dict:
                 yield from _blocks(column, path, encoder)
             elif type(column) is list:
-                yield from value_blocks(path, map(_row, column), encoder)
+                yield from _list_blocks(path, column, encoder)
             elif private.is_jagged(column):
                 yield from _jagged_blocks(path, column, encoder)
             else:
@@ -210,6 +211,21 @@ def _unpacked(column: Any) -> Any:
     return column
 
 
+def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterator[Block]:
+    kinds = set(map(type, column))
+    if kinds == {float} or kinds == {bool}:
+        numbers = dtypes.raw_array(np.array(column), "python:")
+        field = Field(path, numbers.dtype, numbers.itemsize, 0)
+        yield Block.of_equal_rows(field, range(len(column)), (), numbers.data)
+    elif kinds == {str} and sum(map(len, column)) <= _FEW_ELEMENTS:
+        texts = list(map(objects.of_text, column))
+        sizes = list(map(len, texts))
+        yield Block(Field(path, OBJECT, 1, 1), range(len(texts)), [sizes], sizes, [b"".join(texts)])
+    else:
+        has_tensors = any(issubclass(kind, torch.Tensor) for kind in kinds)
+        yield from value_blocks(path, map(_row, column) if has_tensors else column, encoder)
+
+
 def _row(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and not value.is_nested and not _is_packed(value):
         return raw_tensor(value)
@@ -220,7 +236,7 @@ def _dense_block(path: FieldPath, tensor: torch.Tensor, rows: range, batch_dims:
     array = as_array(tensor)
     shape = array.shape[batch_dims:]
     field = Field(path, dtypes.name_of(tensor.dtype), array.itemsize, len(shape))
-    return Block.of_equal_rows(field, rows, shape, array.ravel().view(np.uint8))
+    return Block.of_equal_rows(field, rows, shape, array.ravel().view(_BYTE))
 
 
 def _dense_blocks(path: FieldPath, tensor: torch.Tensor) -> Iterator[Block]:
@@ -246,7 +262,7 @@ def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> I
     sizes = [length * step for length in lengths]
     small = (ends[-1] - starts[0]) * step <= BLOCK_BYTES
     for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):
-        data = as_array(values[starts[part.start] : ends[part.stop - 1]]).ravel().view(np.uint8)
+        data = as_array(values[starts[part.start] : ends[part.stop - 1]]).ravel().view(_BYTE)
         dims = [lengths[part], *([length] * (part.stop - part.start) for length in rest)]
         yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)
 
@@ -274,7 +290,7 @@ def raw_tensor(value: Any) -> RawTensor | None:
     if not isinstance(value, torch.Tensor):
         return None
     array = as_array(value)
-    data = array.ravel().view(np.uint8)
+    data = array.ravel().view(_BYTE)
     return RawTensor(dtypes.name_of(value.dtype), array.itemsize, array.shape, data)
 
 

@@ -77,6 +77,8 @@ def raw_number(value: Any) -> RawTensor | None:
             return None
         dtype, packer = _PYTHON[kind]
         return RawTensor(dtype, packer.size, (), packer.pack(value))
+    if kind is dict or kind is list:
+        return None
     is_scalar = isinstance(value, np.generic)
     if (is_scalar or kind in (np.ndarray, np.memmap)) and value.dtype in _NUMPY_NAMES:
         return raw_array(np.asarray(value), "scalar:" if is_scalar else "numpy:")

@@ -6,9 +6,8 @@ lacks.
 """
 
 import json
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +32,12 @@ MAX_DEPTH = 100
 MAX_ITEMS = 1 << 27
 
 _LARGE = 1 << 20
+# A tensor or an array from this size on is aligned in its object, so that it can be read in place.
+_IN_PLACE, _ALIGNMENT = 32 << 10, 8
 _SCALARS = {str, float, bool, type(None)}
+_TEXT, _JSON, _EXTENDED = b"sjx"
+_NAMES = {str}
+_HEAD = 9  # Bytes before the JSON of the `x` form.
 _WIDEST_INT = 1 << 1024  # Python refuses to print a much longer one in decimal.
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
@@ -41,17 +45,26 @@ _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circu
 Raw = RawTensor | RawImage | RawTorch | Pickled  # What `decode` leaves for its caller to open.
 
 
+_RAW_TYPES = frozenset(get_args(Raw))
+
+
 class _TooNestedError(InvalidInputError):
     pass
 
 
 class Encoder:
-    """`other` turns a value of an unknown type into a `RawTensor` or a list, or returns None."""
+    """`other` turns a value of an unknown type into a `RawTensor` or a list, or returns None.
+
+    It is asked about a value of the `usual` type before anything else is tried.
+    """
 
     def __init__(
-        self, pickling: Pickling = "refused", other: Callable[[Any], Any] | None = None
+        self,
+        pickling: Pickling = "refused",
+        other: Callable[[Any], Any] = lambda value: None,
+        usual: type | None = None,
     ) -> None:
-        self.pickling, self._other = pickling, other
+        self.pickling, self._other, self._usual = pickling, other, usual
 
     def encode(self, value: Any) -> bytes:
         return b"".join(self.parts(value))
@@ -59,7 +72,7 @@ class Encoder:
     def parts(self, value: Any) -> list[Bytes]:
         """Its bytes, not yet joined. Those of tensors and large arrays are not copied."""
         if type(value) is str:
-            return [b"s" + value.encode("utf-8", "surrogatepass")]
+            return [of_text(value)]
         try:
             return self._parts(value)
         except _TooNestedError:
@@ -70,11 +83,14 @@ class Encoder:
     def _parts(self, value: Any) -> list[Bytes]:
         self._blobs: list[Bytes] = []
         self._size = self._items = 0
-        self._extended = False
+        self._extended = self._is_aligned = False
         self._seen: dict[int, tuple[Any, Any, int]] = {}
         text = _dumps(self._node(value, 0)).encode("utf-8", "surrogatepass")
         if not self._extended:
             return [b"j" + text]
+        if self._is_aligned:  # So is the next value then.
+            text += b" " * (-(_HEAD + len(text)) % _ALIGNMENT)
+            self._pad()
         return [b"x" + len(text).to_bytes(8, "little") + text, *self._blobs]
 
     def _node(self, value: Any, depth: int) -> Any:
@@ -98,9 +114,12 @@ class Encoder:
         return node
 
     def _composite(self, value: Any, depth: int) -> Any:
-        if type(value) is list:
+        kind = type(value)
+        if kind is self._usual and type(raw := self._other(value)) is RawTensor:
+            return self._tensor(raw)
+        if kind is list:
             return self._nodes(value, depth)
-        if type(value) is dict and "$" not in value and set(map(type, value)) <= {str}:
+        if kind is dict and "$" not in value and _NAMES.issuperset(map(type, value)):
             return dict(zip(value, self._nodes(value.values(), depth), strict=True))
         if described := standard.taken_apart(value):
             name, parts = described
@@ -123,6 +142,18 @@ class Encoder:
         self._size += len(data)
         return self._size - len(data), self._size
 
+    def _pad(self) -> None:
+        self._blob(bytes(-self._size % _ALIGNMENT))
+
+    def _elements(self, data: Bytes) -> tuple[int, int]:
+        if len(data) >= _IN_PLACE:
+            self._is_aligned = True
+            self._pad()
+        return self._blob(data)
+
+    def _tensor(self, raw: RawTensor) -> dict[str, Any]:
+        return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._elements(raw.data))
+
     def _leaf(self, value: Any, depth: int) -> Any:
         if type(value) in (bytes, memoryview):
             return self._marked("bytes", self._blob(bytes(value)))
@@ -135,12 +166,12 @@ class Encoder:
             if not array.dtype.hasobject:
                 described = self._node(np.lib.format.dtype_to_descr(array.dtype), depth)
                 shape = None if isinstance(value, np.generic) else array.shape
-                return self._marked("array", described, shape, self._blob(_bytes_of(array)))
+                return self._marked("array", described, shape, self._elements(_bytes_of(array)))
         raw: Any = value if isinstance(value, Raw) else self._raw(value)
         if type(raw) is list:
             return self._node(raw, depth)
         if type(raw) is RawTensor:
-            return self._marked("tensor", raw.dtype, raw.itemsize, raw.shape, self._blob(raw.data))
+            return self._tensor(raw)
         if type(raw) is RawImage and raw.format:
             described = raw.format, raw.frame, raw.mode, raw.size
             return self._marked("image file", *described, self._blob(raw.data))
@@ -151,7 +182,7 @@ class Encoder:
         return self._marked("pickle", raw.type_name, self._blob(raw.data), *signature)
 
     def _raw(self, value: Any) -> Any:
-        if self._other and (known := self._other(value)) is not None:
+        if (known := self._other(value)) is not None:
             return known
         if not images.is_image(value):
             return self._pickled(value)
@@ -178,6 +209,10 @@ def _bytes_of(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(np.uint8) if array.nbytes >= _LARGE else array.tobytes()
 
 
+def of_text(value: str) -> bytes:
+    return b"s" + value.encode("utf-8", "surrogatepass")
+
+
 def of_json(value: Any) -> bytes:
     """As `Encoder.encode`, for a list or a dict that is known to be nothing but JSON."""
     return ("j" + _dumps(value)).encode("utf-8", "surrogatepass")
@@ -185,7 +220,7 @@ def of_json(value: Any) -> bytes:
 
 def decode_json(data: NDArray[np.uint8], starts: NDArray[np.int64]) -> list[Any] | None:
     """Many objects that lie back to back, parsed as one array. None unless all are JSON."""
-    if (data[starts] != ord("j")).any():
+    if (data[starts] != _JSON).any():
         return None
     text = np.append(data, np.uint8(ord("]")))
     text[starts], text[0] = ord(","), ord("[")
@@ -204,9 +239,12 @@ def decode(
     values: Sequence[memoryview],
     opened: Callable[[Raw], Any] = lambda raw: raw,
 ) -> list[Any]:
-    """The objects. `opened` makes the real thing of each `Raw` value in them."""
+    """The objects. `opened` makes the real thing of each `Raw` value in them.
+
+    Large tensors and arrays may be views of `values`, if those can be written to.
+    """
     try:
-        return [_decode(value, opened) for value in values]
+        return _decoded(values, opened)
     except _OpenError as error:
         cause = error.args[0]
     except (
@@ -223,23 +261,15 @@ def decode(
     raise cause
 
 
-def _decode(value: memoryview, opened: Callable[[Any], Any]) -> Any:
-    form = value[0]
-    if form == 115:  # s
-        return str(value[1:], "utf-8", "surrogatepass")
-    if form == 106:  # j
-        return json.loads(str(value[1:], "utf-8", "surrogatepass"))
-    if form != 120:  # x
-        raise ValueError("unknown form")
-    end = 9 + int.from_bytes(value[1:9], "little")
-    blobs = value[end:]
+def _decoded(values: Sequence[memoryview], opened: Callable[[Any], Any]) -> list[Any]:
+    blobs = memoryview(b"")  # Of the value that is being parsed.
 
     def revive(node: dict[str, Any]) -> Any:
         if "$" not in node:
             return node
         kind, parts = node["$"], node["v"]
         made = _KINDS[kind](blobs, *parts) if kind in _KINDS else standard.MAKERS[kind](*parts)
-        if not isinstance(made, Raw):
+        if type(made) not in _RAW_TYPES:
             return made
         try:
             return opened(made)
@@ -248,7 +278,21 @@ def _decode(value: memoryview, opened: Callable[[Any], Any]) -> Any:
                 raise _OpenError(error) from None
             raise
 
-    return json.loads(str(value[9:end], "utf-8", "surrogatepass"), object_hook=revive)
+    decoded: list[Any] = []
+    parse = None
+    for value in values:
+        form = value[0]
+        if form == _TEXT:
+            decoded.append(str(value[1:], "utf-8", "surrogatepass"))
+        elif form == _JSON:
+            decoded.append(json.loads(str(value[1:], "utf-8", "surrogatepass")))
+        elif form == _EXTENDED:
+            end = _HEAD + int.from_bytes(value[1:_HEAD], "little")
+            blobs, parse = value[end:], parse or json.JSONDecoder(object_hook=revive).raw_decode
+            decoded.append(parse(str(value[_HEAD:end], "utf-8", "surrogatepass"))[0])
+        else:
+            raise ValueError("unknown form")
+    return decoded
 
 
 def _cut(blobs: memoryview, span: list[int], size: int | None = None) -> memoryview:
@@ -259,22 +303,33 @@ def _cut(blobs: memoryview, span: list[int], size: int | None = None) -> memoryv
 
 
 def _count(shape: list[int]) -> int:
-    if shape and (set(map(type, shape)) != {int} or min(shape) < 0):
-        raise ValueError("a bad shape")
-    return math.prod(shape)
+    count = 1
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise ValueError("a bad shape")
+        count *= length
+    return count
+
+
+def _elements(blobs: memoryview, span: list[int], shape: list[int], itemsize: int) -> Bytes:
+    """Bytes that are aligned, and can be written to."""
+    data = _cut(blobs, span, _count([*shape, itemsize]))
+    if len(data) >= _IN_PLACE and not data.readonly and itemsize <= _ALIGNMENT:
+        if np.frombuffer(data, np.uint64, 1).flags.aligned:
+            return np.frombuffer(data, np.uint8)
+    return bytearray(data)
 
 
 def _tensor(blobs: memoryview, dtype: str, itemsize: int, shape: Any, span: Any) -> RawTensor:
-    data = _cut(blobs, span, _count([*shape, itemsize]))
-    return RawTensor(str.__str__(dtype), itemsize, tuple(shape), bytearray(data))
+    data = _elements(blobs, span, shape, itemsize)
+    return RawTensor(str.__str__(dtype), itemsize, tuple(shape), data)
 
 
 def _array(blobs: memoryview, described: Any, shape: Any, span: Any) -> Any:
     dtype = np.lib.format.descr_to_dtype(described)
     if dtype.hasobject:
         raise ValueError("pointers in an array")
-    data = bytearray(_cut(blobs, span, _count(shape or []) * dtype.itemsize))
-    array = np.ndarray(shape or (), dtype, data)
+    array = np.ndarray(shape or (), dtype, _elements(blobs, span, shape or [], dtype.itemsize))
     return array[()] if shape is None else array
 
 
