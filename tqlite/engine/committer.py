@@ -18,7 +18,7 @@ from tqlite.catalog.changes import USUAL, Changes, Terms
 from tqlite.disk import calls
 from tqlite.disk.appender import Lease
 from tqlite.engine.put import Put
-from tqlite.engine.staging import stage
+from tqlite.engine.staging import SYNCED_BESIDE, stage
 from tqlite.errors import AlreadyExistsError, DamagedError, InvalidInputError, KeyNotFoundError
 from tqlite.values.batch import Batch
 from tqlite.values.schema import Seen, add_seen
@@ -53,6 +53,7 @@ class _Pending:
     lease: Lease = field(default_factory=dict)
     batch: Batch = field(init=False)
     seen: Seen | None = None  # None until its values are written.
+    size: int = 0  # Of its values.
     outcome: Batch | BaseException | None = None
 
 
@@ -73,7 +74,7 @@ class Committer:
             for put, pending in zip(puts, callers, strict=True):
                 try:
                     staged = stage(engine, put, pending.lease, durable)
-                    pending.batch, pending.seen, pending.terms = staged
+                    pending.batch, pending.seen, pending.terms, pending.size = staged
                 except Exception as error:  # Handed to the caller that it belongs to.
                     pending.outcome = error
             self._queue.extend(pending for pending in callers if pending.outcome is None)
@@ -98,10 +99,12 @@ class Committer:
 
     def _commit(self, group: list[_Pending]) -> None:
         durable = any(pending.durable for pending in group)
-        if durable:
-            for pending in group:
-                sync(pending.lease)
         wanted: list[_Pending] = []
+
+        def sync_values() -> None:
+            if durable:
+                for pending in group:
+                    sync(pending.lease)
 
         def change(changes: Changes) -> list[Batch]:
             for pending in group:
@@ -110,10 +113,14 @@ class Committer:
                     wanted.append(pending)
                 else:
                     pending.outcome = calls.Cancelled()
-            return [batch for run in _combinable(wanted) for batch in _put_as_one(changes, run)]
+            batches = [batch for run in _combinable(wanted) for batch in _put_as_one(changes, run)]
+            sync_values()
+            return batches
 
         try:
-            outcomes = self._engine.commit(change, durable=durable)
+            if self._engine.host.shared or sum(each.size for each in group) not in SYNCED_BESIDE:
+                sync_values()
+            outcomes = self._engine.commit(change, durable=durable, before_waiting=sync_values)
         except (KeyNotFoundError, InvalidInputError, AlreadyExistsError, DamagedError):
             if len(group) == 1:
                 raise
@@ -135,7 +142,7 @@ class Committer:
         try:
             with tempfile.SpooledTemporaryFile(8 << 20, dir=engine.path) as spool:
                 for put in calls.made_by_caller(map(Put.begun, puts)):
-                    batch, seen, terms = stage(engine, put, lease, durable)
+                    batch, seen, terms, _ = stage(engine, put, lease, durable)
                     pickle.dump((batch.undecoded(), seen, terms), spool)
                     sizes.append(len(batch))
                 all_written = True

@@ -368,9 +368,17 @@ class Engine:
             self._commit_lock().run(lambda: self.catalog.disconnected(self.host.declare_dead))
 
     def commit(
-        self, change: Callable[[Changes], T], *, durable: bool = True, freeing: bool = False
+        self,
+        change: Callable[[Changes], T],
+        *,
+        durable: bool = True,
+        freeing: bool = False,
+        before_waiting: Callable[[], object] = lambda: None,
     ) -> T:
-        """Every change to the catalog goes through here, under the commit lock."""
+        """Every change to the catalog goes through here, under the commit lock.
+
+        `before_waiting` is called first if another holds that lock.
+        """
 
         def locked() -> T:
             self.host.notice_other_hosts()
@@ -379,7 +387,11 @@ class Engine:
                 return self._making_room(lambda: self._commit(change, durable))
             return self._commit(change, durable)
 
-        return self._commit_lock().run(locked)
+        def when_busy() -> T:
+            before_waiting()
+            return self._commit_lock().run(locked)
+
+        return self._commit_lock().run(locked, if_busy=when_busy)
 
     def _commit(self, change: Callable[[Changes], T], durable: bool, *, settle: bool = True) -> T:
         self.check_open()

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
 
 _THREADED = 1 << 20
+# So many bytes of values are synced in a helper while their rows are written, and awaited just
+# before the commit. For fewer the helper costs more, and more would hold up the other writers.
+SYNCED_BESIDE = range(32 << 10, 16 << 20)
 _JOINED = 128 << 10  # Up to here, copying all blocks into one costs less than summing each.
 
 _Written = tuple[Field, Sequence[int], Words]  # A block's field, its rows, and their extents.
@@ -36,6 +39,7 @@ class Staged(NamedTuple):
     batch: Batch
     seen: Seen
     terms: Terms
+    size: int  # Of the values that it has written.
 
 
 def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
@@ -45,7 +49,7 @@ def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
     for block in put.blocks:
         observe(seen, block.field, block.dims, block.ragged)
         writer.add(block)
-    writer.append()
+    writer.append(is_last=True)
     crashpoints.reached("put:written")
     terms, written = put.terms, writer.written
     if writer.repeats:
@@ -54,7 +58,7 @@ def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
     schemas, rows = _packed(written, count, in_order=not writer.repeats and writer.in_order)
     tags = put.tags or [{} for _ in range(count)]
     batch = Batch(Partition(0, put.partition), count, (), put.keys, texts, schemas, rows, tags=tags)
-    return Staged(batch, seen, terms)
+    return Staged(batch, seen, terms, writer.size)
 
 
 class _Repeat(NamedTuple):
@@ -87,7 +91,7 @@ class _Writer:
         self._setting = _setting(engine.state.compression)
         self._finder: Finder | None = None
         self._waiting: list[_Waiting] = []
-        self._held = 0
+        self._held = self.size = 0
         self.written: list[_Written] = []
         self.repeats: list[_Repeat] = []
         self.in_order, self._last_rows = True, dict[Field, int]()
@@ -105,9 +109,7 @@ class _Writer:
         if self._held >= min(BLOCK_BYTES, self._engine.segment_limit):
             self.append()
         elif self._held >= _THREADED and len(waiting.block.rows) < len(block.rows):
-            self.append()  # The disk can work while more repeats are compared.
-            for segment, end in self._lease.items() if self._durable else ():
-                threads.start(segment.sync, end)
+            self.append(is_last=True)  # The disk can work while more repeats are compared.
 
     def _compresses(self, field: Field) -> bool:
         """The setting is whether to compress all fields, or the names of those to compress."""
@@ -134,8 +136,8 @@ class _Writer:
             finder.let_go()
         return waiting if len(fresh) == len(values) else waiting._replace(block=block.some(fresh))
 
-    def append(self) -> None:
-        """Write the blocks that wait."""
+    def append(self, *, is_last: bool = False) -> None:
+        """Write the blocks that wait. If no more follow for now, their sync begins."""
         waiting, size = self._waiting, self._held
         if not waiting:
             return
@@ -147,6 +149,9 @@ class _Writer:
             buffers = [buffer for block in stored for buffer in block.data]
             total, appender = sum(sum(block.sizes) for block in stored), self._engine.appender
             segment, offset = appender.append(buffers, total, self._lease, durable=self._durable)
+            self.size += total
+            if is_last and self._durable and total >= SYNCED_BESIDE.start:
+                threads.start(segment.sync, offset + total)
         finally:
             by_block = overlapped.result() if overlapped else None
         by_block = by_block or _checksums(blocks, size)
