@@ -63,8 +63,8 @@ def test_every_way_agrees_with_the_definition(monkeypatch):
         sources = [rng.randbytes(9004), bytes(9004), rng.choice(PATTERNS).tobytes() * 9004]
         values = [rng.choice(sources)[:size] for size in sizes]
         expected, joined = list(map(by_definition, values)), b"".join(values)
-        assert checksums.of_values(values, sizes) == expected
-        assert checksums.of_values([joined], sizes) == expected
+        assert list(checksums.of_values(values, sizes)) == expected
+        assert list(checksums.of_values([joined], sizes)) == expected
         data = np.frombuffer(joined, np.uint8)
         assert checksums.Check(np.array(expected), np.array(sizes)).passes(data)
         assert all(map(checksums.matches, split_bytes(data.data, sizes), expected))

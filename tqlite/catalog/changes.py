@@ -152,7 +152,8 @@ class Changes:
     def _count(self, table: str, old: Batch, new: Batch) -> None:
         if old and old.packed == new.packed and old.schemas == new.schemas:
             return  # Only tags changed.
-        self.ledger.count(table, old, -1)
+        if old:
+            self.ledger.count(table, old, -1)
         self.ledger.count(table, new, +1)
         self.ledger.used_by(new.numbers)
 

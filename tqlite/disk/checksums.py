@@ -59,13 +59,14 @@ _KINDS = {kind.mark: kind for kind in (_NARROW, _WIDE)}
 # Writing.
 
 
-def of_values(buffers: Sequence[Bytes], sizes: Sequence[int]) -> list[int]:
+def of_values(buffers: Sequence[Bytes], sizes: Sequence[int]) -> list[int] | Ints:
     """For values that lie back to back in the buffers, and each within one."""
     if len(buffers) == len(sizes) <= _FEW and max(sizes) <= LARGE:
         return [_of_small_value(memoryview(value)) for value in buffers]
     if len(buffers) == len(sizes) > 1 and sum(sizes) > PIECE // 4:
         half = len(sizes) // 2  # Joining them all would take fresh memory.
-        return of_values(buffers[:half], sizes[:half]) + of_values(buffers[half:], sizes[half:])
+        halves = of_values(buffers[:half], sizes[:half]), of_values(buffers[half:], sizes[half:])
+        return np.concatenate(halves)
     data = np.frombuffer(buffers[0] if len(buffers) == 1 else b"".join(buffers), np.uint8)
     lengths = np.array(sizes, np.int64)
     checksums, undecided = np.zeros(len(sizes), np.int64), np.ones(len(sizes), bool)
@@ -76,7 +77,7 @@ def of_values(buffers: Sequence[Bytes], sizes: Sequence[int]) -> list[int]:
             undecided &= ~trying | (weakness > 1)
     if undecided.any():
         checksums[undecided] = list(map(zlib.crc32, _chosen(data, lengths, undecided)))
-    return checksums.tolist()
+    return checksums
 
 
 def _sums_and_weakness(data: Data, sizes: Ints, kind: Kind) -> Sums:

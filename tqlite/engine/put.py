@@ -21,7 +21,7 @@ ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 
 class Block(NamedTuple):
-    """Values of one field, dtype and number of dimensions, for some rows of a put."""
+    """Values of one field, dtype and number of dimensions, for some rows of a put, ascending."""
 
     field: Field
     rows: Sequence[int]

@@ -1,10 +1,11 @@
 """Appending a put's values to a segment, outside every lock that processes share."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from tqlite import crashpoints
 from tqlite.catalog import reads
@@ -16,7 +17,7 @@ from tqlite.engine.repeats import LARGE, Finder, Value
 from tqlite.errors import InvalidInputError
 from tqlite.values import extents, tags as tag_codec
 from tqlite.values.batch import Batch, Partition
-from tqlite.values.extents import Words
+from tqlite.values.extents import Extents, Ints
 from tqlite.values.schema import NO_FIELDS, Field, Schema, Seen, observe, schema_of
 from tqlite.values.sums import Sums
 
@@ -29,7 +30,6 @@ _THREADED = 1 << 20
 SYNCED_BESIDE = range(32 << 10, 16 << 20)
 _JOINED = 128 << 10  # Up to here, copying all blocks into one costs less than summing each.
 
-_Written = tuple[Field, Sequence[int], Words]  # A block's field, its rows, and their extents.
 _setting = functools.lru_cache(maxsize=16)(reads.parse_json)
 
 
@@ -55,10 +55,16 @@ def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
     if writer.repeats:
         terms = terms._replace(repeats=list({each.value.repeat for each in writer.repeats}))
         written += map(_Repeat.written, writer.repeats)
-    schemas, rows = _packed(written, count, in_order=not writer.repeats and writer.in_order)
+    schemas, rows = _packed(written, count)
     tags = put.tags or [{} for _ in range(count)]
     batch = Batch(Partition(0, put.partition), count, (), put.keys, texts, schemas, rows, tags=tags)
     return Staged(batch, seen, terms, writer.size)
+
+
+class _Written(NamedTuple):
+    field: Field
+    rows: Sequence[int]
+    extents: Extents
 
 
 class _Repeat(NamedTuple):
@@ -73,8 +79,8 @@ class _Repeat(NamedTuple):
         assert self.value.written
         segment, offset, size, checksum = self.value.written
         dims = [[length] for length in self.shape]
-        words = extents.words_of([checksum], segment.number, [offset], [size], dims)
-        return self.field, [self.row], words
+        placed = extents.placed([checksum], segment.number, offset, [size], dims)
+        return _Written(self.field, [self.row], placed)
 
 
 class _Waiting(NamedTuple):
@@ -94,11 +100,8 @@ class _Writer:
         self._held = self.size = 0
         self.written: list[_Written] = []
         self.repeats: list[_Repeat] = []
-        self.in_order, self._last_rows = True, dict[Field, int]()
 
     def add(self, block: Block) -> None:
-        self.in_order &= block.rows[0] > self._last_rows.get(block.field, -1)
-        self._last_rows[block.field] = block.rows[-1]
         size, waiting = sum(map(len, block.data)), _Waiting(block, {}, {})
         if size > LARGE and max(block.sizes) > LARGE:
             waiting = self._without_repeats(block)
@@ -147,7 +150,7 @@ class _Writer:
         try:
             stored = list(map(self._as_stored, waiting))
             buffers = [buffer for block in stored for buffer in block.data]
-            total, appender = sum(sum(block.sizes) for block in stored), self._engine.appender
+            total, appender = sum(map(len, buffers)), self._engine.appender
             segment, offset = appender.append(buffers, total, self._lease, durable=self._durable)
             self.size += total
             if is_last and self._durable and total >= SYNCED_BESIDE.start:
@@ -156,11 +159,11 @@ class _Writer:
             by_block = overlapped.result() if overlapped else None
         by_block = by_block or _checksums(blocks, size)
         for block, sums, (_, large, _) in zip(stored, by_block, waiting, strict=True):
-            *offsets, offset = itertools.accumulate(block.sizes, initial=offset)
-            words = extents.words_of(sums, segment.number, offsets, block.sizes, block.dims)
-            self.written.append((block.field, block.rows, words))
+            placed = extents.placed(sums, segment.number, offset, block.sizes, block.dims)
+            self.written.append(_Written(block.field, block.rows, placed))
+            offset += sum(map(len, block.data))
             for at, value in large.items():
-                value.written = segment, offsets[at], block.sizes[at], sums[at]
+                value.written = segment, int(placed.offsets[at]), block.sizes[at], int(sums[at])
         if self._finder:
             self._finder.let_go()
 
@@ -175,7 +178,7 @@ class _Writer:
         return block._replace(data=data, sizes=sizes)
 
 
-def _checksums(blocks: list[Block], size: int) -> list[list[int]]:
+def _checksums(blocks: list[Block], size: int) -> list[list[int] | Ints]:
     if size > _JOINED:
         return [checksums.of_values(block.data, block.sizes) for block in blocks]
     buffers = [buffer for block in blocks for buffer in block.data]
@@ -183,36 +186,34 @@ def _checksums(blocks: list[Block], size: int) -> list[list[int]]:
     return extents.split_bytes(together, [len(block.sizes) for block in blocks])
 
 
-def _packed(
-    written: list[_Written], count: int, *, in_order: bool
-) -> tuple[list[Schema], list[bytes]]:
-    """Each row's schema and packed extents. The rows of each field may be `in_order`."""
-    if not written:
-        return [NO_FIELDS] * count, [b""] * count
-    by_field: dict[Field, list[Words]] = {}
-    for block_field, _, words in written:
-        by_field.setdefault(block_field, []).append(words)
+def _packed(written: list[_Written], count: int) -> tuple[list[Schema], bytes | list[bytes]]:
+    """Each row's schema and packed extents."""
+    by_field: dict[Field, list[_Written]] = {}
+    for each in written:
+        by_field.setdefault(each.field, []).append(each)
     if len(by_field) > MAX_FIELDS:
         raise InvalidInputError(
             f"a put has at most {MAX_FIELDS} fields, and this one has {len(by_field)}"
         )
-    all_alike = sum(len(rows) for _, rows, _ in written) == count * len(by_field)
-    if all_alike and in_order:
+    if not by_field:
+        return [NO_FIELDS] * count, b""
+    if sum(len(each.rows) for each in written) == count * len(by_field):
         schema = schema_of(tuple(by_field))
-        columns = [column for each in schema.fields for column in _chained(by_field[each])]
-        return [schema] * count, list(map(schema.packing.pack, *columns))
-    samples: list[dict[Field, tuple[int, ...]]] = [{} for _ in range(count)]
-    for block_field, rows, words in written:
-        for row, extent in zip(rows, zip(*words, strict=True), strict=True):
-            samples[row][block_field] = extent
+        return [schema] * count, extents.packed([_in_order(by_field[f]) for f in schema.fields])
+    samples: list[dict[Field, bytes]] = [{} for _ in range(count)]
+    for field, rows, placed in written:
+        for row, extent in zip(rows, placed.packed_rows(), strict=True):
+            samples[row][field] = extent
     schemas = [schema_of(tuple(sample)) for sample in samples]
     return schemas, [
-        schema.packing.pack(*chain.from_iterable(map(sample.__getitem__, schema.fields)))
+        b"".join(map(sample.__getitem__, schema.fields))
         for schema, sample in zip(schemas, samples, strict=True)
     ]
 
 
-def _chained(blocks: list[Words]) -> Words:
-    if len(blocks) == 1:
-        return blocks[0]
-    return list(map(chain.from_iterable, zip(*blocks, strict=True)))
+def _in_order(parts: list[_Written]) -> Extents:
+    """Of a field that every row has. The rows of one block ascend."""
+    if len(parts) == 1:
+        return parts[0].extents
+    rows = np.fromiter(chain.from_iterable(part.rows for part in parts), np.int64)
+    return Extents.concatenated(part.extents for part in parts).take(rows.argsort(kind="stable"))

@@ -6,7 +6,6 @@ segment, and the raw value's checksum. The offset, the stored size and the shape
 
 import itertools
 import math
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from tqlite.values.compact import Compact
 Ints = NDArray[np.int64]
 Data = NDArray[np.uint8]
 Bytes = Any  # bytes, a bytearray, a memoryview of bytes or a flat uint8 array.
-Words = list[Iterable[int]]  # For each number that `Packing.pack` takes, its value in some rows.
 
 _HEAD, _OFFSET, _SIZE, _SHAPE = 0, 1, 2, 3
 _CHECKSUM_BITS = 32
@@ -57,6 +55,9 @@ class Extents:
     def take(self, positions: Ints) -> "Extents":
         """Faster than indexing, for extents that have an array of their own."""
         return Extents(self._words.take(positions, 0))
+
+    def packed_rows(self) -> list[bytes]:
+        return np.frombuffer(self._words.tobytes(), f"V{self._words[0].nbytes}").tolist()
 
     def compacted(self) -> Compact:
         """By halves of words, since most of those are the same in all rows, or nearly so."""
@@ -129,15 +130,30 @@ class Extents:
         self._words[:, _HEAD] = self.checksums | (new[positions] << _CHECKSUM_BITS)
 
 
-def words_of(
-    checksums: Iterable[int],
+def placed(
+    checksums: Sequence[int] | Ints,
     segment: int,
-    offsets: Sequence[int],
+    offset: int,
     sizes: Sequence[int],
-    dims: Sequence[Any],
-) -> Words:
-    """`dims` has each dimension's length in each value."""
-    return [map((segment << _CHECKSUM_BITS).__or__, checksums), offsets, sizes, *dims]
+    dims: Sequence[Sequence[int]],
+) -> Extents:
+    """Of values that lie back to back. `dims` has each dimension's length in each value."""
+    head = segment << _CHECKSUM_BITS
+    if len(sizes) == 1:
+        row = [head | checksums[0], offset, sizes[0], *[lengths[0] for lengths in dims]]
+        return Extents(np.array([row], np.int64))
+    words = np.empty((len(sizes), _SHAPE + len(dims)), np.int64)
+    for at, column in enumerate([sizes, *dims], _SIZE):
+        is_constant = column[0] == column[-1] and column.count(column[0]) == len(column)
+        words[:, at] = column[0] if is_constant else column
+    words[:, _HEAD] = np.bitwise_or(checksums, head)
+    words[:, _OFFSET] = np.add.accumulate(words[:, _SIZE]) - words[:, _SIZE] + offset
+    return Extents(words)
+
+
+def packed(by_field: Sequence[Extents]) -> bytes:
+    """The rows of samples that have those fields, back to back."""
+    return np.concatenate([each._words for each in by_field], 1).tobytes()
 
 
 class Packing:
@@ -149,7 +165,6 @@ class Packing:
         self._without_shapes = np.add.outer(bounds[:-1], range(_SHAPE)).ravel().astype(np.int64)
         self._width = bounds[-1]
         self.row_size = 8 * self._width
-        self.pack = struct.Struct(f"<{self._width}q").pack
 
     def unpack(self, packed: bytes, count: int) -> Ints:
         if len(packed) != self.row_size * count:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -63,7 +62,7 @@ def parse_schema(spec: str) -> Schema:
             if not (named and itemsize in (1, 2, 4, 8, 16) and ndim in range(65)):
                 raise ValueError
         return schema_of(fields)
-    except (ValueError, TypeError, RecursionError, struct.error):
+    except (ValueError, TypeError, RecursionError):
         raise DamagedError("the catalog is damaged: a schema cannot be read") from None
 
 
