@@ -15,7 +15,7 @@ SUITES = (
     "trainer",
     "shapes",
     "sharing",
-    "unsynced",
+    "lmdb_kv",
     "loading",
     "workers",
     "preparing",

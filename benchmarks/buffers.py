@@ -10,8 +10,7 @@ from tensordict import TensorDict
 
 import tqlite
 
-from .harness import OURS, PlainWriter, Result, against_best, race, scratch
-from .kv import DISK
+from .harness import DISK, OURS, PlainWriter, Result, against_best, race, scratch
 from .workloads import checksum
 
 PEER = "TensorDict memmap"

@@ -31,8 +31,10 @@ class _NoCheck:
         return True
 
 
-def _without_seals(parts: Any, joins_bytes: bool, _: bool, columns: Any = joined._columns) -> str:
-    return columns(parts, joins_bytes, False)
+def _without_seals(
+    parts: Any, joins_bytes: bool, _: bool, stamped: bool, columns: Any = joined._columns
+) -> str:
+    return columns(parts, joins_bytes, False, stamped)
 
 
 def _compare(work: str, read: Callable[[], int], repeat: int) -> Result:

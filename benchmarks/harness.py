@@ -16,13 +16,15 @@ from typing import Any
 
 import torch
 
-OURS = "tqlite"
+OURS, DISK = "tqlite", "a plain synced write"
+
+_SUSTAINED = 300e6  # Bytes a second that a cloud's disk takes without being throttled.
+_LONGEST_REST = 3  # Seconds. A write that would need more is throttled whatever came before it.
 
 
 @dataclass
 class Result:
-    """`ratio` is how many times better we are than `versus`, and `target` the least it
-    should be."""
+    """`ratio` is how many times better we are than `versus`. `target` is the least it may be."""
 
     work: str
     ours: float
@@ -44,14 +46,8 @@ class Result:
 def shown(value: float | None, unit: str = "s") -> str:
     if value is None:
         return ""
-    if unit == "s":
-        value, unit = (
-            (value, "s")
-            if value >= 1
-            else (value * 1e3, "ms")
-            if value >= 1e-3
-            else (value * 1e6, "µs")
-        )
+    if unit == "s" and value < 1:
+        value, unit = (value * 1e3, "ms") if value >= 1e-3 else (value * 1e6, "µs")
     return f"{value:.3g} {unit}" if value < 999.5 else f"{value:,.0f} {unit}"
 
 
@@ -65,6 +61,7 @@ def race(
     *,
     repeat: int = 1,
     before: Callable[[str], Any] | None = None,
+    after_turn: Callable[[str], Any] = lambda name: None,
     expected: Any = None,
     warm_up: bool = True,
 ) -> dict[str, float]:
@@ -89,6 +86,7 @@ def race(
                 del result
                 if turn >= 0:
                     times[name].append(elapsed)
+            after_turn(name)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -115,6 +113,11 @@ def scratch(parent: str | None = None) -> Iterator[str]:
     finally:
         shutil.rmtree(folder)
         os.sync()
+
+
+def rest_disk(written: int) -> None:
+    """A disk that is throttled after a burst would charge the next contender for these bytes."""
+    time.sleep(min(written / _SUSTAINED, _LONGEST_REST))
 
 
 def drop_caches(folder: str) -> None:
@@ -149,7 +152,8 @@ def in_processes(*works: Callable[[], Any]) -> list[Any]:
 class PlainWriter:
     """The disk's limit for a put: its bytes appended and synced, then one page of a log synced."""
 
-    def __init__(self, folder: str, size: int) -> None:
+    def __init__(self, folder: str, size: int, writes_held: int = 1) -> None:
+        self._most = max(64 << 20, size * writes_held)
         self._data, self._log = (
             os.open(f"{folder}/plain-{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             for name in "ab"
@@ -164,8 +168,8 @@ class PlainWriter:
         os.fdatasync(self._log)
 
     def rewind(self) -> None:
-        """Keep a large file from piling up."""
-        if self._size > 1 << 24:
+        """Keep the file from growing beyond what a store holds."""
+        if os.fstat(self._data).st_size >= self._most:
             os.ftruncate(self._data, 0)
             os.lseek(self._data, 0, os.SEEK_SET)
             os.fsync(self._data)

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 from .harness import installed
+from .workloads import as_jagged
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Arrow's are not.
 
@@ -45,8 +46,7 @@ class Corpus:
         tokens = torch.from_numpy(values)
         if self.width:
             return [tokens.view(-1, self.width), torch.from_numpy(labels)]
-        offsets = torch.from_numpy(np.concatenate([[0], np.cumsum(lengths)]))
-        return [torch.nested.nested_tensor_from_jagged(tokens, offsets), torch.from_numpy(labels)]
+        return [as_jagged(tokens, lengths), torch.from_numpy(labels)]
 
     def table(self) -> Any:
         import pyarrow as pa

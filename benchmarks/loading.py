@@ -92,6 +92,8 @@ def _epochs(
         slow = {own: calls.pop(own) for own in ("Lance", "litdata") if own in calls}
         times = race(calls, 7, expected=expected) | race(slow, 1, expected=expected, warm_up=False)
         yield with_rate(against_best(name, times, target, (MEMORY,)), len(corpus))
+        opening = race({OURS: lambda: store.dataset("p", batch_size=BATCH, shuffle=True)}, 3)
+        yield Result(f"{name}: making the dataset, which no epoch above includes", opening[OURS])
         if variants:
             yield from _variants(corpus, store, dataset, folder, expected)
 

@@ -23,6 +23,7 @@ def both(folder: str) -> Iterator[dict[str, Any]]:
         modules: dict[str, Any] = {OURS: tqlite}
         if installed("transfer_queue"):
             os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+            os.environ["TQ_NUM_THREADS"] = str(os.cpu_count())  # Or it logs a warning in each call.
             import ray
             import transfer_queue
             from omegaconf import OmegaConf
@@ -39,3 +40,10 @@ def both(folder: str) -> Iterator[dict[str, Any]]:
             stack.callback(transfer_queue.close)
             modules[PEER] = transfer_queue
         yield modules
+
+
+@contextlib.contextmanager
+def unsynced(modules: dict[str, Any], folder: str) -> Iterator[dict[str, Any]]:
+    """The same, with a store that has `sync=False` in our place."""
+    with tqlite.open(f"{folder}/unsynced", sync=False) as store:
+        yield modules | {OURS: store}

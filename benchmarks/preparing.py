@@ -13,6 +13,7 @@ import torch
 import tqlite
 
 from .harness import OURS, Result, against_best, installed, race, scratch
+from .loading import consume
 
 HF = "HF datasets"
 ROWS, BLOCK, BATCH = 100_000, 2048, 8
@@ -105,13 +106,13 @@ def _packing(folder: str) -> Result:
     def ours() -> int:
         with tqlite.open(f"{folder}/packed", readonly=True) as store:
             batches = store.dataset("p", pack=BLOCK, batch_size=BATCH, shuffle=True)
-            return sum(int(batch["ids"].sum()) for batch in batches)
+            return consume(batches)
 
     def theirs() -> int:
         blocks = StreamingDataset(
             f"{folder}/litdata", item_loader=TokensLoader(BLOCK), shuffle=True
         )
-        return sum(int(batch.sum()) for batch in StreamingDataLoader(blocks, batch_size=BATCH))
+        return consume(StreamingDataLoader(blocks, batch_size=BATCH))
 
     work = "a shuffled epoch of 100,000 documents, packed in batches of 8 x 2,048"
     return against_best(work, race({OURS: ours, "litdata's TokensLoader": theirs}, 5), 2)

@@ -10,8 +10,7 @@ from tensordict import NonTensorStack
 import tqlite
 from tqlite.engine import staging
 
-from .harness import OURS, PlainWriter, Result, against_best, race, scratch
-from .kv import DISK
+from .harness import DISK, OURS, PlainWriter, Result, against_best, race, scratch
 from .peers import both
 from .workloads import new_keys, rollouts
 

@@ -13,8 +13,7 @@ import torch
 
 import tqlite
 
-from .harness import OURS, PlainWriter, Result, against_best, installed, race, scratch
-from .kv import DISK
+from .harness import DISK, OURS, PlainWriter, Result, against_best, installed, race, scratch
 from .loading import consume
 from .workloads import checksum, new_keys
 

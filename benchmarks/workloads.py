@@ -8,6 +8,8 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 from torch.nested._internal.nested_tensor import NestedTensor
 
+from tqlite.tensors import private
+
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -22,6 +24,14 @@ def jagged(lengths: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.nested.nested_tensor_from_jagged(
         torch.randint(0, 50000, (int(offsets[-1]),)).to(dtype), offsets
     )
+
+
+def as_jagged(values: torch.Tensor, lengths: Any) -> torch.Tensor:
+    """For a peer. It gets tqlite's shortcut, which is several times faster than torch's own way."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
+    extremes = int(np.min(lengths)), int(np.max(lengths))
+    return private.jagged(values, torch.from_numpy(offsets), 0, *extremes)
 
 
 def dense(rows: int, fields: int, length: int, dtype: torch.dtype = torch.int64) -> TensorDict:

@@ -1,4 +1,7 @@
-"""`sync=False`, beside a careful hand-written LMDB store that returns the same types."""
+"""`sync=False`, beside a careful hand-written LMDB store that returns the same types.
+
+It makes them by tqlite's own shortcuts, so that only the storage is compared.
+"""
 
 import itertools
 import json
@@ -11,10 +14,10 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 import tqlite
+from tqlite.tensors import private
 
-from . import workloads
+from . import traffic, workloads
 from .harness import OURS, Result, installed, scratch
-from .kv import put_and_get
 
 
 class LmdbStore:
@@ -65,19 +68,13 @@ class LmdbStore:
                 suffix = name.encode()
                 values = [transaction.get(prefix + suffix) for prefix in prefixes]
                 if kind is None:
-                    fields[name] = NonTensorStack(*map(pickle.loads, values))
+                    fields[name] = private.object_stack(map(pickle.loads, values))
                     continue
                 fields[name] = torch.from_numpy(np.frombuffer(bytearray().join(values), kind[0]))
                 if kind[1]:
-                    lengths = np.array([0, *map(len, values)]) // kind[0].itemsize
-                    extremes = {
-                        "min_seqlen": int(lengths[1:].min()),
-                        "max_seqlen": int(lengths.max()),
-                    }
-                    fields[name] = torch.nested.nested_tensor_from_jagged(
-                        fields[name], torch.from_numpy(lengths.cumsum()), **extremes
-                    )
-        return TensorDict(fields, [len(keys)])
+                    lengths = np.array(list(map(len, values))) // kind[0].itemsize
+                    fields[name] = workloads.as_jagged(fields[name], lengths)
+        return private.tensordict(fields, torch.Size([len(keys)]))
 
     def kv_clear(self, keys: Sequence[str], partition: str) -> None:
         with self._db.begin(write=True) as transaction:
@@ -87,21 +84,10 @@ class LmdbStore:
 
 
 def run() -> Iterator[Result]:
+    if not installed("lmdb"):
+        return
     with scratch() as folder, tqlite.open(f"{folder}/store", sync=False) as store:
-        modules = {OURS: store} | (
-            {"LMDB": LmdbStore(f"{folder}/lmdb")} if installed("lmdb") else {}
-        )
-        batches = {
-            "256 samples": (workloads.dense(256, 4, 128), None, 10),
-            "256 rollouts": (workloads.rollouts(256), workloads.tags(256), 4),
-            "302 MB": (workloads.dense(1024, 9, 8192, torch.float32), None, 1),
-        }
-        for name, (data, tags, repeat) in batches.items():
-            options = {
-                "tags": tags,
-                "repeat": repeat,
-                "gather_from": 3 if repeat == 1 else 16,
-                "rounds": 5,
-                "disk": False,
-            }
-            yield from put_and_get(modules, folder, f"unsynced, {name}", data, (1, 2, 2), **options)
+        stores = {OURS: store, "LMDB": LmdbStore(f"{folder}/lmdb")}
+        for each in traffic.usual().values():
+            yield each.unsynced_put(stores)
+            yield from each.gets(stores)
