@@ -386,3 +386,18 @@ def test_large_tensors_in_objects_are_aligned_and_apart_wherever_their_rows_lie(
                 assert row["pixels"].data_ptr() % 8 == 0 and row["array"].flags.aligned
                 row["pixels"].zero_()
                 row["array"].fill(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64, torch.bool, torch.uint16])
+def test_many_short_rows_of_a_list_come_back_as_they_were(store, dtype):
+    tables = [(torch.rand(n % 3, 4 + n) * 9).to(dtype) for n in range(20)]
+    put = {
+        "strided": [table.T.conj() for table in tables],
+        "single": [torch.tensor(n).to(dtype) for n in range(20)],
+        "whole": [2**62 - n for n in range(20)],
+        "huge": [2**63 - n for n in range(20)],
+    }
+    keys = list(map(str, range(20)))
+    store.kv_batch_put(keys, "p", put)
+    for name, expected in put.items():
+        assert all(same(column(store, key, "p", name), [expected[int(key)]]) for key in keys), name

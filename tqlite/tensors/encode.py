@@ -27,6 +27,7 @@ from tqlite.values.schema import Field
 MAX_NESTING = 32
 _BYTE = np.dtype(np.uint8)  # A view takes half as long with this as with the type.
 _FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
+_MANY_ROWS, _SHORT_ROW = 8, 16 << 10
 _WRAPPERS = NonTensorData, NonTensorStack
 
 Columns = dict[str, Any]
@@ -213,7 +214,7 @@ def _unpacked(column: Any) -> Any:
 
 def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterator[Block]:
     kinds = set(map(type, column))
-    if kinds == {float} or kinds == {bool}:
+    if kinds in ({float}, {bool}) or (kinds == {int} and max(map(abs, column)) < 1 << 63):
         numbers = dtypes.raw_array(np.array(column), "python:")
         field = Field(path, numbers.dtype, numbers.itemsize, 0)
         yield Block.of_equal_rows(field, range(len(column)), (), numbers.data)
@@ -221,9 +222,32 @@ def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterat
         texts = list(map(objects.of_text, column))
         sizes = list(map(len, texts))
         yield Block(Field(path, OBJECT, 1, 1), range(len(texts)), [sizes], sizes, [b"".join(texts)])
+    elif kinds == {torch.Tensor} and (joined := _joined_blocks(path, column)):
+        yield from joined
     else:
         has_tensors = any(issubclass(kind, torch.Tensor) for kind in kinds)
         yield from value_blocks(path, map(_row, column) if has_tensors else column, encoder)
+
+
+def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block] | None:
+    """None unless they are many short rows of one kind, which cost less joined than one by one."""
+    if len(rows) < _MANY_ROWS or any(row.is_nested or _is_packed(row) for row in rows):
+        return None
+    shapes = [row.shape for row in rows]
+    if len({row.dtype for row in rows}) > 1 or len(set(map(len, shapes))) > 1:
+        return None
+    dtype = rows[0].dtype
+    sizes = [shape.numel() * dtype.itemsize for shape in shapes]
+    if max(sizes) > _SHORT_ROW:
+        return None
+    field = Field(path, dtypes.name_of(dtype), dtype.itemsize, len(shapes[0]))
+
+    def block(part: slice) -> Block:
+        data = np.concatenate(list(map(as_array, rows[part])), None).view(_BYTE)
+        dims = list(zip(*shapes[part], strict=True))
+        return Block(field, range(part.start, part.stop), dims, sizes[part], [data])
+
+    return map(block, slices(np.array(sizes), BLOCK_BYTES))
 
 
 def _row(value: Any) -> Any:
