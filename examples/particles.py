@@ -43,9 +43,8 @@ def main() -> None:
             dataset.set_epoch(epoch)
             for batch in dataset:
                 optimizer.zero_grad()
-                torch.nn.functional.mse_loss(
-                    batch["before"] + TICK * acceleration, batch["after"]
-                ).backward()
+                predicted = batch["before"] + TICK * acceleration
+                torch.nn.functional.mse_loss(predicted, batch["after"]).backward()
                 optimizer.step()
         print(f"learned gravity {-acceleration[2].item():.2f}")
 

@@ -48,7 +48,7 @@ def main() -> None:
     tq.close()
     for rest in ([], ["rollouts", "--where", "good", "--sort", "-reward", "--limit", "5"]):
         print("\n$ tqlite ls", store.path, *rest, flush=True)
-        subprocess.run([sys.executable, "-m", "tqlite_cli", "ls", store.path, *rest], check=True)
+        subprocess.run([sys.executable, "-m", "tqlite", "ls", store.path, *rest], check=True)
 
 
 if __name__ == "__main__":

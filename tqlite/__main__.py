@@ -1,5 +1,5 @@
 """`python -m tqlite`, which is the `tqlite` command."""
 
-import runpy
+import importlib
 
-runpy.run_module("tqlite_cli", run_name="__main__")
+importlib.import_module("tqlite_cli.main").main(prog_name="tqlite")

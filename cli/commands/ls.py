@@ -111,9 +111,8 @@ def _list_partitions(
     for name, totals in itertools.islice(store.partitions(cleared=cleared).items(), limit):
         entries.append({"partition": name, **totals})
         if where is not None:
-            entries[-1]["matching"] = store.scan(
-                name, where=where, fields=(), cleared=cleared
-            ).count()
+            with store.scan(name, where=where, fields=(), cleared=cleared) as matching:
+                entries[-1]["matching"] = matching.count()
     buffers = store.info()["buffers"]
     if as_json:
         entries += [{"partition": name, "buffer": True, **each} for name, each in buffers.items()]

@@ -74,7 +74,7 @@ def _print_partitions(
 def _explain(what: str, titles: Iterable[str]) -> None:
     starred = any(title.endswith(figures.OVER_ELEMENTS) for title in titles)
     exception = f", but with {figures.OVER_ELEMENTS} over all elements of the tensors"
-    _say_wrapped(f"{what} are over samples{exception * starred}.")
+    _say_wrapped(f"{what} are over samples{exception if starred else ''}.")
 
 
 def _say_wrapped(text: str) -> None:

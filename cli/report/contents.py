@@ -125,8 +125,11 @@ class Filler:
         names = [name for name in first if all(other.get(name) == first[name] for other in others)]
         if not others:
             names = [name for name in names if name in self._roles.prompt_fields]
-        own = {*self._roles.response_fields, *(name for name in names if "numbers" in first[name])}
-        shared = {name: first[name] for name in names if name not in own}
+        by_rollout = {
+            *self._roles.response_fields,
+            *(name for name in names if "numbers" in first[name]),
+        }
+        shared = {name: first[name] for name in names if name not in by_rollout}
         for fields in (first, *others):
             for name in shared:
                 del fields[name]

@@ -142,9 +142,8 @@ class Fields:
 
     def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
         array = slot.array
-        if len(rows) * array.strides[0] < _THREADED_TAKE or (
-            array.dtype.kind == "u" and array.itemsize > 1
-        ):
+        torch_cannot = array.dtype.kind == "u" and array.itemsize > 1
+        if len(rows) * array.strides[0] < _THREADED_TAKE or torch_cannot:
             return from_array(array.take(rows, 0), slot.field.dtype)
         taken = np.empty((len(rows), *array.shape[1:]), array.dtype)  # NumPy asks for huge pages.
         torch.index_select(
@@ -176,11 +175,8 @@ class Fields:
             for name, value in values.items():
                 target, dtype, of_sample, of_element = targets[name]
                 array = value.numpy() if type(value) is Tensor else None
-                if (
-                    array is None
-                    or array.dtype is not dtype
-                    or array.shape != (of_sample if batch is None else batch + of_element)
-                ):
+                shape = of_sample if batch is None else batch + of_element
+                if array is None or array.dtype is not dtype or array.shape != shape:
                     return None
                 ready.append((target, array))
         except (KeyError, TypeError, RuntimeError):
@@ -215,9 +211,8 @@ class Fields:
     def _fitted(self, path: FieldPath, value: Any, batch: tuple[int, ...]) -> NDArray[Any]:
         slot = self.slots[path]
         array = as_array(checks.as_tensor(path, value, slot.dtype))
-        if all(
-            array.shape != batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)
-        ):
+        fitting = [batch[skipped:] + slot.field.shape for skipped in range(len(batch) + 1)]
+        if array.shape not in fitting:
             raise _wrong_shape(
                 path, array.shape, f"these rows have shape {list(batch + slot.field.shape)}"
             )

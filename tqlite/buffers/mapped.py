@@ -15,9 +15,8 @@ from tqlite.tensors import private
 
 
 def is_name(index: Any) -> bool:
-    return isinstance(index, str) or (
-        isinstance(index, tuple) and bool(index) and isinstance(index[0], str)
-    )
+    first = index[0] if isinstance(index, tuple) and index else index
+    return isinstance(first, str)
 
 
 def reopened(handle: Handle, partition: str, id: str) -> Fields:

@@ -28,8 +28,9 @@ class Ledger:
         self.emptied = False  # Whether `write` left a segment with nothing live.
 
     def count(self, table: str, batch: Batch, sign: int) -> None:
-        for place in sharing.places_in(batch) if self._counts_sharing else ():
-            self._uses[place] += sign
+        if self._counts_sharing:
+            for place in sharing.places_in(batch):
+                self._uses[place] += sign
         for schema, _, matrix in batch.groups:
             total = self._totals.setdefault((batch.partition.id, table == KEPT, schema), [0, 0, 0])
             total[0] += sign * len(matrix)

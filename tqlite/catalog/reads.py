@@ -256,9 +256,8 @@ def pages(
     while first <= last:
         span = (first, min(last, first + size - 1) if gapless else last)
         batch, end = read(_page, partition, scope, parts, span, size)
-        gapless = (
-            len(batch) == end - first + 1
-        )  # Then the next page's end need not be searched for.
+        # After a page without gaps, the next one's end need not be searched for.
+        gapless = len(batch) == end - first + 1
         if batch:
             yield batch
         first = end + 1
@@ -288,9 +287,10 @@ def _page(
     condition = f"WHERE row BETWEEN ? AND ? {among(scope.schemas)}"
     if scope.commits:
         condition += " AND version BETWEEN {:d} AND {:d}".format(*scope.commits)
-    for table in scope.tables if end - first >= size else ():
-        sql = f"SELECT row FROM {table} {condition} ORDER BY row LIMIT 1 OFFSET ?"
-        [(end,)] = db.execute(sql, (first, end, size - 1)).fetchall() or [(end,)]
+    if end - first >= size:
+        for table in scope.tables:
+            sql = f"SELECT row FROM {table} {condition} ORDER BY row LIMIT 1 OFFSET ?"
+            [(end,)] = db.execute(sql, (first, end, size - 1)).fetchall() or [(end,)]
     parts = parts._replace(numbers=parts.numbers or scope.tables != (LIVE,))
 
     def of_table(table: str) -> Batch:

@@ -50,14 +50,12 @@ def _stored(db: Database, partition: Partition, paths: Collection[FieldPath]) ->
 def all_seen(db: Database, partition: Partition) -> Seen:
     try:
         if db.format == 1:
-            rows = db.execute(
-                "SELECT shapes FROM partitions WHERE id = ?", (partition.id,)
-            ).fetchall()
+            sql = "SELECT shapes FROM partitions WHERE id = ?"
+            rows = db.execute(sql, (partition.id,)).fetchall()
             pairs = [pair for (text,) in rows for pair in json.loads(text)]
         else:
-            rows = db.execute(
-                "SELECT path, entry FROM shapes WHERE part = ?", (partition.id,)
-            ).fetchall()
+            sql = "SELECT path, entry FROM shapes WHERE part = ?"
+            rows = db.execute(sql, (partition.id,)).fetchall()
             pairs = [map(json.loads, row) for row in rows]
         return {tuple(path): tuple(entry) for path, entry in pairs}
     except (ValueError, TypeError, RecursionError):

@@ -168,10 +168,9 @@ def lapse(changes: Changes, task: Task, batch: str, rank: str) -> None:
 
 
 def reserved(db: Database, task: Task) -> set[int]:
-    """Samples that were set aside for a rank that has yet to ask."""
-    rows = db.execute(
-        "SELECT samples FROM grants WHERE task = ? AND NOT taken", (task.id,)
-    ).fetchall()
+    """Samples that wait for a rank that has yet to ask."""
+    sql = "SELECT samples FROM grants WHERE task = ? AND NOT taken"
+    rows = db.execute(sql, (task.id,)).fetchall()
     return {id for (ids,) in rows for id in reads.parse_json(ids)}
 
 

@@ -62,9 +62,8 @@ class Access:
         """Raise if a segment is gone, or too short: touching its mapping would be a bus error."""
         self.hold()
         segments = list(self.segments.keys() & (self.segments if some is None else some))
-        for segment, size in zip(
-            segments, self.reader.for_each(self.reader.size, segments), strict=True
-        ):
+        sizes = self.reader.for_each(self.reader.size, segments)
+        for segment, size in zip(segments, sizes, strict=True):
             if size < self.segments[segment]:
                 raise DamagedError(
                     f"segment {segment} of the store at {self.directory!r} is truncated"

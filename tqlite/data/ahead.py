@@ -74,7 +74,7 @@ class ReadAhead:
         coming: collections.deque[tuple[Stretch, Fetch | None]] = collections.deque()
         rows_ahead = bytes_ahead = 0  # Of those after the first.
         for stretch in stretches:
-            fetch = self._fetch(self._own(stretch.samples))
+            fetch = self._fetch(self._in_part(stretch.samples))
             if coming:
                 rows_ahead += len(stretch.samples)
                 bytes_ahead += fetch.size if fetch else 0
@@ -92,11 +92,11 @@ class ReadAhead:
         if fetch := self._fetch(rows):
             fetch.wait()
 
-    def _own(self, samples: Ints) -> Ints:
+    def _in_part(self, samples: Ints) -> Ints:
         if self._manner.parts == 1:
             return samples
-        own = samples - self._manner.start
-        return own[(own >= 0) & (own < len(self._part))]
+        in_part = samples - self._manner.start
+        return in_part[(in_part >= 0) & (in_part < len(self._part))]
 
     def _is_far_enough(self, rows: int, size: int) -> bool:
         most_rows = self._part.rows_in(self._most_ahead, 256 * STRETCH_ROWS)
@@ -182,6 +182,6 @@ def of_parts(
     """Each stretch once it is cached, in all the parts of a mix."""
     for part, start in zip(batcher.parts, batcher.bounds.tolist(), strict=False):
         unread = None if manner.unread is None else manner.unread[start : start + len(part)]
-        own = manner._replace(unread=unread, start=start, parts=len(batcher.parts))
-        stretches = ReadAhead(part, own, on_long_waits).through(stretches)
+        of_part = manner._replace(unread=unread, start=start, parts=len(batcher.parts))
+        stretches = ReadAhead(part, of_part, on_long_waits).through(stretches)
     return stretches

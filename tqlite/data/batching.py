@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tqlite.data import collation, unions
-from tqlite.data.parts import Part
+from tqlite.data.parts import Part, rows_in
 from tqlite.data.selection import Snapshot
 from tqlite.data.shaped import Clipped, Shaped, Source, Stacked, Style
 from tqlite.errors import InvalidInputError, brief, listed
@@ -75,7 +75,8 @@ class Names:
 
 
 def groups_of(style: Style) -> list[str]:
-    return ["_lengths"] * style.with_lengths + ["_masks"] * style.with_masks
+    wanted = {"_lengths": style.with_lengths, "_masks": style.with_masks}
+    return [group for group, is_wanted in wanted.items() if is_wanted]
 
 
 class Batcher:
@@ -149,8 +150,7 @@ class Batcher:
         return Batcher(cut, self.style)
 
     def rows_in(self, size: int, most: int) -> int:
-        """How many rows make about that many bytes."""
-        return max(1, min(most, size * len(self) // max(1, self.raw_bytes)))
+        return rows_in(size, most, len(self), self.raw_bytes)
 
     def positions(self, rows: Ints) -> Ints:
         """The samples that those rows are made of."""

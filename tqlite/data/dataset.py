@@ -144,9 +144,9 @@ class Indexed(data.Dataset[Any]):
         parts = self._batcher.parts
         if self._ahead is None or self._ahead[0] != os.getpid():
             self._ahead = os.getpid(), [ReadAhead(part, self._manner) for part in parts]
-        for at, _, own in unions.by_part(self._batcher.bounds, positions):
-            parts[at].check_segments(own)
-            self._ahead[1][at].fetch_now(own)
+        for at, _, in_part in unions.by_part(self._batcher.bounds, positions):
+            parts[at].check_segments(in_part)
+            self._ahead[1][at].fetch_now(in_part)
 
     def __len__(self) -> int:
         return len(self._rows)

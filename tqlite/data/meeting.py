@@ -55,9 +55,9 @@ class Meeting:
                 self._post("error", str(error))
             raise
 
-    def choose(self, own: Offer) -> Offer:
+    def choose(self, offer: Offer) -> Offer:
         """The fewest samples that a rank has, among those that came in time."""
-        self._post("offer", own)
+        self._post("offer", offer)
         for _ in board.pauses(GRACE):
             offers = self._posted("offer")
             self._came_together = len(offers) == self._world_size

@@ -9,6 +9,7 @@ import torch
 
 from tqlite.data.batching import Batcher, Names, groups_of, measured
 from tqlite.data.order import Stream
+from tqlite.data.parts import rows_in
 from tqlite.data.shaped import Shaped
 from tqlite.disk import memory
 from tqlite.errors import InvalidInputError, brief, listed
@@ -35,7 +36,9 @@ class Packer:
         self.fills = [
             assemble.fill_of(each.field, name, style.pad_value) for name, each in self.fields
         ]
-        names = [*(name for name, _ in self.fields), _POSITIONS, *[("_key",)] * style.with_keys]
+        names = [*(name for name, _ in self.fields), _POSITIONS]
+        if style.with_keys:
+            names.append(("_key",))
         for group in groups_of(style):
             names += [(group, *name) for name, _ in self.fields]
         self.names = Names(names)
@@ -113,7 +116,7 @@ class PackedRows:
 
     def rows_in(self, size: int, most: int) -> int:
         element = sum(_step(source) for _, source in self._packer.fields) + 8
-        return max(1, min(most, size // (element * self._packer.width)))
+        return rows_in(size, most, 1, element * self._packer.width)
 
     def _pieces(self, rows: Ints) -> _Pieces:
         stream = self._stream
@@ -158,10 +161,10 @@ class PackedRows:
         if self._style.with_keys:
             keys = packer.batcher.keys.rows(pieces.positions)
             columns.append((split_bytes(keys, pieces.counts.tolist()), None))
-        for _ in packer.fields if self._style.with_lengths else ():
-            columns.append((pieces.filled.copy(), "int64"))
-        for _ in packer.fields if self._style.with_masks else ():
-            columns.append((assemble.mask(pieces.filled, packer.width), "bool"))
+        if self._style.with_lengths:
+            columns += [(pieces.filled.copy(), "int64") for _ in packer.fields]
+        if self._style.with_masks:
+            columns += [(assemble.mask(pieces.filled, packer.width), "bool") for _ in packer.fields]
         return columns
 
     def _items(self, rows: Ints, cuts: list[Any]) -> list[dict[str, Any]]:

@@ -14,6 +14,11 @@ from tqlite.values.names import FieldPath
 _FEW_SEGMENTS = 4
 
 
+def rows_in(size: int, most: int, rows: int, their_bytes: int) -> int:
+    """How many of such rows make about `size` bytes."""
+    return max(1, min(most, size * rows // max(1, their_bytes)))
+
+
 class _Keys(Source):
     def __init__(self, selection: Selection) -> None:
         self._keys = selection.keys
@@ -54,8 +59,7 @@ class Part:
         return self if count >= len(self) else Part(self.selection.first(count), *self._recipe)
 
     def rows_in(self, size: int, most: int) -> int:
-        """How many rows make about that many bytes."""
-        return max(1, min(most, size * len(self) // max(1, self.raw_bytes)))
+        return rows_in(size, most, len(self), self.raw_bytes)
 
     def ranges(self, positions: Ints) -> Ranges:
         """What has to be read for those samples."""

@@ -135,19 +135,16 @@ class Reading:
 
     def batches_for_samples(self, cursor: Cursor, caller: Caller) -> Iterator[Any]:
         """In place of each sample that `items` would give, the batch that it is to be part of."""
-        (batcher, stretches), size = (
-            self._cached_stretches(cursor, caller, 0, 1),
-            caller.batch_size or 1,
-        )
+        batcher, stretches = self._cached_stretches(cursor, caller, 0, 1)
+        size = caller.batch_size or 1
         # Batches of one row stack whatever its length, and Accelerate cuts batches up.
         may_be_ragged = size > 1 and not caller.accelerate
         run = size * max(1, batcher.rows_in(_BYTES_AT_ONCE, _SAMPLES_AT_ONCE) // size)
 
         def copies(rows: Ints) -> list[Any]:
             batches = batcher.collated(rows, size, may_be_ragged)
-            return [*itertools.chain.from_iterable([batch] * size for batch in batches)][
-                : len(rows)
-            ]
+            repeated = itertools.chain.from_iterable([batch] * size for batch in batches)
+            return list(itertools.islice(repeated, len(rows)))
 
         return itertools.chain.from_iterable(map(copies, _runs(stretches, run)))
 

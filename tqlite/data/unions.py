@@ -29,8 +29,8 @@ class _Listed(Source):
 
     def rows(self, positions: Ints) -> list[Any]:
         rows: list[Any] = [None] * len(positions)
-        for part, places, own in by_part(self._bounds, positions):
-            for place, row in zip(places.tolist(), self._sources[part].rows(own), strict=True):
+        for part, places, in_part in by_part(self._bounds, positions):
+            for place, row in zip(places.tolist(), self._sources[part].rows(in_part), strict=True):
                 rows[place] = row
         return rows
 
@@ -46,8 +46,8 @@ class _Joined(Shaped):
 
     def pieces(self, positions: Ints, starts: Ints, sizes: Ints) -> Data:
         read, order = [], []
-        for part, places, own in by_part(self._bounds, positions):
-            read.append(self._sources[part].pieces(own, starts[places], sizes[places]))
+        for part, places, in_part in by_part(self._bounds, positions):
+            read.append(self._sources[part].pieces(in_part, starts[places], sizes[places]))
             order.append(places)
         if len(read) == 1:
             return read[0]

@@ -175,11 +175,10 @@ class Check:
         if kind is None:
             values = split_bytes(data.data, self._sizes_in(data).tolist())
             computed = np.fromiter(map(zlib.crc32, values), np.int64, len(values))
+        elif self._totals:
+            computed = kind.checksums(self._totals())
         else:
-            totals = (
-                self._totals() if self._totals else _totals(data, self._sizes, len(expected), kind)
-            )
-            computed = kind.checksums(totals)
+            computed = kind.checksums(_totals(data, self._sizes, len(expected), kind))
         if computed.tobytes() == expected.tobytes():
             return True
         others = computed != expected

@@ -222,9 +222,9 @@ class Locks:
     def resume_appending(self, segment: int) -> bool:
         """For its writer, to name one of its values again. False while it is being reclaimed."""
         byte = _APPENDING + segment
-        if self._reclaiming[segment] or not byte_locks.try_to_take(
-            self._file().fd, EXCLUSIVE, byte
-        ):
+        if self._reclaiming[segment]:
+            return False
+        if not byte_locks.try_to_take(self._file().fd, EXCLUSIVE, byte):
             return False
         self._appending.add(segment)
         return True

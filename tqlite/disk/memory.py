@@ -117,7 +117,9 @@ class MappedSegments:
 
     def free_page_tables(self) -> None:
         """They take 0.2% of all that was ever read, until a new mapping replaces the old one."""
-        for mapping, _, _ in list(self._files.values()) if libc.mremap else ():
+        if not libc.mremap:
+            return
+        for mapping, _, _ in list(self._files.values()):
             address, length = _address(mapping), len(mapping)
             twin = libc.mremap(address, 0, length, _MAY_MOVE, None)
             if twin != -1 and libc.mremap(twin, length, length, _MAY_MOVE | _FIXED, address) == -1:

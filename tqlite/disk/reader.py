@@ -98,7 +98,8 @@ class Reader:
             except OSError as error:
                 if self.local and error.errno not in memory.CANNOT_MAP:
                     raise
-        for pause in _REMOTE_PAUSES if patient and not self.local else ():
+        pauses = _REMOTE_PAUSES if patient and not self.local else ()
+        for pause in pauses:
             try:
                 return read(self, extents, *args)
             except SegmentMissingError:

@@ -30,8 +30,10 @@ def check_in_store(
 def check(reader: Reader, pages: Iterable[Batch], expressions: Iterable[Expression]) -> None:
     """Where there are no samples, every name passes."""
     unseen = [each for each in expressions if each.names]
+    if not unseen:
+        return
     there: dict[str, None] = {}
-    for page in pages if unseen else ():
+    for page in pages:
         lookups = Lookups(reader, page)
         unseen = [rest for each in unseen if (rest := _not_seen(lookups, each)).names]
         if not unseen:

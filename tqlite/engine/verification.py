@@ -41,10 +41,8 @@ def verify(handle: Handle, progress: Progress | None = None) -> Iterator[Problem
 def _problems(handle: Handle, progress: Progress) -> Iterator[Problem]:
     for text in handle.read(reads.integrity):
         yield Problem(f"the catalog is damaged: {text}")
-    version, ledger = (
-        handle.read(reads.version),
-        Ledger(counts_sharing=handle.read(sharing.is_used)),
-    )
+    version = handle.read(reads.version)
+    ledger = Ledger(counts_sharing=handle.read(sharing.is_used))
     done, total = 0, sum(used.stored for used in handle.read(reads.usage))
     rows_intact = True
     for table, page in reads.all_pages(handle.read, parts=reads.UNCHECKED):

@@ -49,10 +49,8 @@ def _row_groups(source: Any, file: Any, unread: list[Any]) -> Iterator[tuple[Any
             done += len(batch)
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
             columns |= {field.name: _stand_in(len(batch)) for field in unread}
-            yield (
-                pa.record_batch([columns[name] for name in names], names),
-                source.size() * done // metadata.num_rows,
-            )
+            batch = pa.record_batch([columns[name] for name in names], names)
+            yield batch, source.size() * done // metadata.num_rows
 
 
 def _stand_in(count: int) -> Any:

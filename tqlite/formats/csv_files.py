@@ -40,9 +40,8 @@ class _Cells(ArrowColumn):
         if _all_match(filled, _FRACTION):
             too_long = pc.any(pc.match_substring_regex(filled, f"^{_TOO_LONG}$")).as_py()
             return None if too_long else filled.cast(pa.float64())
-        return (
-            pc.utf8_lower(filled).cast(pa.bool_()) if _all_match(filled, "(?i)true|false") else None
-        )
+        are_truths = _all_match(filled, "(?i)true|false")
+        return pc.utf8_lower(filled).cast(pa.bool_()) if are_truths else None
 
     def _with_points(self) -> Any:
         return self.array

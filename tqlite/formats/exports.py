@@ -84,14 +84,14 @@ def puts(table: Table, partition: str | None, kinds: Mapping[str, Kind]) -> Iter
     shared = {text: text.partition("\t")[0] for text in set(texts)}
     notes = {text: _Note.parsed(text) for text in set(shared.values())}
     keys = users.keys_of(table.columns["key"].keys(), "key")
-    partitions = (
-        table.columns["partition"].objects() if partition is None else [partition] * len(table)
-    )
+    if partition is None:
+        partitions = table.columns["partition"].objects()
+    else:
+        partitions = [partition] * len(table)
     is_kept = {text: notes[first_part].cleared for text, first_part in shared.items()}
     start = 0
-    for (name, kept), run in itertools.groupby(
-        zip(partitions, map(is_kept.__getitem__, texts), strict=True)
-    ):
+    destinations = zip(partitions, map(is_kept.__getitem__, texts), strict=True)
+    for (name, kept), run in itertools.groupby(destinations):
         rows = slice(start, start := start + len(list(run)))
         reader = _Rows(table.part(rows), list(map(shared.__getitem__, texts[rows])), notes, kinds)
         if any(text != first_part for text, first_part in shared.items()):
@@ -169,9 +169,10 @@ class _Rows:
         column, field = self._columns[entry.column], entry.field
         column = column if len(rows) == self._count else column[rows]
         exact = {}
-        for at, row in enumerate(rows.tolist()) if self.exact else ():
-            if text := self.exact.get(row, {}).get("fields", {}).get(entry.column):
-                exact[at] = records.from_exact_text(text)
+        if self.exact:
+            for at, row in enumerate(rows.tolist()):
+                if text := self.exact.get(row, {}).get("fields", {}).get(entry.column):
+                    exact[at] = records.from_exact_text(text)
         if not exact and (blocks := _at_once(column, entry, len(rows))) is not None:
             return blocks
         values = []

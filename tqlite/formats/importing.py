@@ -48,24 +48,25 @@ class _Import:
         self._handle, self._inputs, self._options = handle, inputs, options
         self._samples_of, self._progress = samples_of, progress
         self._total = 2 * sum(each.size for each in inputs)
-        self._added, own, first_source = Survey(), Survey(), None
+        self._added, users_columns, first_source = Survey(), Survey(), None
         for table in self._tables(inputs, 0, surveying=True):
             if exports.is_export(table) or jsonl.is_export(table):
                 options.check_unused(table.source)
                 self._added.add(jsonl.added(table) if jsonl.is_export(table) else table)
             else:
-                own.add(table)
+                users_columns.add(table)
                 first_source = first_source or table.source
         self._plan = None
         if first_source:
             stored = handle.read(users.stored_fields, options.partition or "")
-            self._plan = Plan(options, own, first_source, stored)
+            self._plan = Plan(options, users_columns, first_source, stored)
 
     def _tables(self, inputs: list[Input], done: int, *, surveying: bool) -> Iterator[Table]:
         for each in inputs:
-            for table in each.tables(surveying=surveying) if each.read else ():
-                yield table
-                self._progress(done + table.done, self._total)
+            if each.read:  # A store has no tables.
+                for table in each.tables(surveying=surveying):
+                    yield table
+                    self._progress(done + table.done, self._total)
             done += each.size
 
     def pieces(self) -> Iterator[_Piece]:

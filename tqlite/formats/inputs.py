@@ -47,9 +47,8 @@ class Input:
 
     def tables(self, *, surveying: bool = False) -> Iterator[Table]:
         assert self.read
-        return (
-            table.with_constants(self.constants) for table in self.read(surveying) if len(table)
-        )
+        filled = filter(len, self.read(surveying))
+        return (table.with_constants(self.constants) for table in filled)
 
 
 def _format_by_name(path: str) -> str | None:

@@ -74,10 +74,8 @@ class Table:
         features = {
             name: each.feature for name, each in self._fields.items() if each.form == exports.IMAGES
         }
-        metadata = (
-            {"huggingface": json.dumps({"info": {"features": features}})} if features else None
-        )
-        self.schema = pa.schema(types, metadata)
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        self.schema = pa.schema(types, metadata if features else None)
         self._shared_notes: dict[tuple[Schema, bool], str] = {}
 
     def write(self, file: IO[bytes], pieces: Iterable[Batch]) -> None:
@@ -160,8 +158,8 @@ class Table:
         for kind in set(kinds) - self._shared_notes.keys():
             self._shared_notes[kind] = self._shared_note(*kind)
         notes = list(map(self._shared_notes.__getitem__, kinds))
-        for row, own in exact.items():
-            notes[row] += "\t" + to_json(own)
+        for row, of_row in exact.items():
+            notes[row] += "\t" + to_json(of_row)
         return pa.array(notes, pa.string())
 
     def _shared_note(self, schema: Schema, is_kept: bool) -> str:

@@ -53,11 +53,13 @@ def as_field(field: Field, readable: Any, shape: Any = None) -> Any:
     if field.is_object:
         return readable
     try:
-        own = np.shape(readable)
-        own = own[:-1] if "complex" in field.dtype and 0 not in own else own
-        if 0 in own and shape and 0 in shape and max(shape) < 1 << 48:
-            own = shape
-        return dtypes.from_real(readable, field.dtype, field.itemsize, own)
+        seen_shape = np.shape(readable)
+        seen_shape = (
+            seen_shape[:-1] if "complex" in field.dtype and 0 not in seen_shape else seen_shape
+        )
+        if 0 in seen_shape and shape and 0 in shape and max(shape) < 1 << 48:
+            seen_shape = shape
+        return dtypes.from_real(readable, field.dtype, field.itemsize, seen_shape)
     except (ValueError, TypeError, OverflowError):
         array = np.asarray(readable, object)
         numbers = readable is not None and set(map(type, array.flat)) <= {int, float}
@@ -101,6 +103,6 @@ def edited_tag(cells: Mapping[str, Any], exact: Any, readable: Any = plain) -> t
 
 def is_exact(value: Any) -> bool:
     """Whether its JSON is all there is to it."""
-    return type(value) is str or (
-        not isinstance(value, RawTensor) and objects.Encoder().parts(value)[0][:1] == b"j"
-    )
+    if type(value) is str:
+        return True
+    return not isinstance(value, RawTensor) and objects.Encoder().parts(value)[0][:1] == b"j"

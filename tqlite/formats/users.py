@@ -132,17 +132,18 @@ class Plan:
         self._options, self._partition, self._kinds = options, options.partition, dict(survey.kinds)
         self.key = "key" if options.key is None and "key" in self._kinds else options.key
         asked = [*options.tags, *options.dtypes, *([] if self.key is None else [self.key])]
-        missing = [name for name in asked if name not in self._kinds]
-        if missing := [
-            name for name in missing if name in options.dtypes or not self._nested(name)
-        ]:
+        unknown = [name for name in asked if name not in self._kinds]
+        missing = [name for name in unknown if name in options.dtypes or not self._nested(name)]
+        if missing:
             raise InvalidInputError(
                 f"{source} has no column {listed(missing)}; there are: "
                 f"{listed(list(self._kinds), 30)}"
             )
         self._fields = [name for name in self._kinds if name not in (self.key, *options.tags)]
         self._dtypes = dict(options.dtypes)
-        for name in set(self._fields) - options.dtypes.keys() if not options.replace else ():
+        if options.replace:
+            return
+        for name in set(self._fields) - options.dtypes.keys():
             kinds = {field for field in stored if field.path == (name,)}
             if len(kinds) == 1 and self._kinds[name] != NOTHING:
                 self._agree_with(name, kinds.pop(), source)
@@ -191,13 +192,9 @@ class Plan:
             name.rpartition(".")[2] if name not in self._kinds else name: self._values(table, name)
             for name in tag_names
         }
-        blocks = [
-            block
-            for name in self._fields
-            if name in table.columns
-            for block in blocks_of(
-                name, table.columns[name], self._kinds[name], self._dtypes.get(name)
-            )
-        ]
+        blocks: list[Block] = []
+        for name in filter(table.columns.__contains__, self._fields):
+            kind, dtype = self._kinds[name], self._dtypes.get(name)
+            blocks += blocks_of(name, table.columns[name], kind, dtype)
         row_tags = tags.normalise(tags_of(columns, len(table))) if tag_names else None
         return Put(self._partition, keys, row_tags, blocks)

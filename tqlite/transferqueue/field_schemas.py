@@ -96,10 +96,8 @@ def concatenated(parts: Sequence[tuple[FieldSchema, int]], *, validate: bool) ->
             _check_alike(first, schema)
     for name, described in first.items():
         each = [(schema.get(name, {}), count) for schema, count in parts]
-        if any(
-            part.get(SHAPES) is not None or part.get("shape") != described.get("shape")
-            for part, _ in each
-        ):
+        any_ragged = any(part.get(SHAPES) is not None for part, _ in each)
+        if any_ragged or any(part.get("shape") != described.get("shape") for part, _ in each):
             shapes = [shape for part, count in each for shape in shapes_of(part, count)]
             described = entry(described.get("dtype"), None, shapes)
         joined[name] = described
