@@ -18,6 +18,8 @@ from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from tqlite.disk import libc
+
 COUNT = 300
 ALIKE = ["n", "x", "half", "flag", "empty", "text", "ids", "mixed", "deep"]
 Pair = collections.namedtuple("Pair", "first second")
@@ -221,7 +223,7 @@ def test_batches_take_the_pipe_where_there_is_no_route(make, obstacle):
     def read():
         limit = None
         if obstacle == "no memory files":
-            del os.memfd_create
+            libc.memfd_create = None
         else:
             limit = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))  # noqa: E731
         loader = DataLoader(make(), 50, num_workers=2, worker_init_fn=limit)

@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from tqlite.data import callers
-from tqlite.disk import arena, files, forks
+from tqlite.disk import arena, files, forks, libc
 from tqlite.tensors import assemble, private
 from tqlite.tensors.encode import as_array
 from tqlite.values import dtypes
@@ -28,6 +28,7 @@ from tqlite.values.extents import Data
 
 _SLOT = 1 << 40  # The file is sparse, so a slot takes only what its largest parcel did.
 _FREE, _TAKEN = b"\0", b"\1"  # A slot's first byte.
+_CLOSE_ON_EXEC = 1
 
 Recipe = tuple[Any, ...]
 
@@ -79,9 +80,8 @@ def _for_new_worker() -> Route | None:
     queue, worker = private.next_worker(iterator)
     routes = _by_queue.setdefault(queue, {})
     if worker not in routes:
-        try:
-            fd = os.memfd_create("tqlite-batches")
-        except (AttributeError, OSError):  # Only Linux has it, and a sandbox may forbid it.
+        fd = libc.memfd_create(b"tqlite-batches", _CLOSE_ON_EXEC) if libc.memfd_create else -1
+        if fd < 0:  # Only Linux has it, and a sandbox may forbid it.
             return None
         route = routes[worker] = Route(next(_numbers), fd, os.getpid())
         _by_number[route.number] = route

@@ -23,6 +23,8 @@ mremap = _function(_library, "mremap", c_ssize_t, c_void_p, c_size_t, c_size_t, 
 madvise = _function(_library, "madvise", c_int, c_void_p, c_size_t, c_int)
 malloc_trim = _function(_library, "malloc_trim", c_int, c_size_t)
 sync_file_range = _function(_library, "sync_file_range", c_int, c_int, c_int64, c_int64, c_int)
+# conda's Python is built against an old glibc, and so has no `os.memfd_create`.
+memfd_create = _function(_library, "memfd_create", c_int, c_char_p, c_int)
 memcmp = _function(_library, "memcmp", c_int, c_void_p, c_void_p, c_size_t)
 fdopen = _function(_library, "fdopen", c_void_p, c_int, c_char_p)
 fputc = _function(_library, "fputc", c_int, c_int, c_void_p)
