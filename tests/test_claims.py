@@ -60,7 +60,7 @@ def test_a_claim_gives_samples_that_are_ready_and_leaving_it_finishes_them(store
     store.kv_batch_put(list("1245"), "p", {"y": [1, 2, 4, 5]})
     with store.claim("p", "t", 2, fields="y", where="split == 'train'") as meta:
         assert (meta.keys, meta.tags, meta.fields) == (["2", "4"], [{"split": "train"}] * 2, ["y"])
-        assert store.kv_batch_get_by_meta(meta)["y"].tolist() == [2, 4]
+        assert list(store.kv_batch_get_by_meta(meta)["y"]) == [2, 4]
         assert counts(store) == [1, 2, 0, 0]
         assert take(store, 4) == [0, 1, 3, 5]
     assert (take(store, 1), counts(store)) == (None, [0, 0, 6, 0])

@@ -432,16 +432,17 @@ def test_a_store_larger_than_the_address_space_allowed_is_read(store):
 def test_reading_needs_no_room_in_dev_shm(store):
     numbered(store, 3)
     program = """
-        import sys, tqlite
+        import sys, torch, tqlite  # Some builds of torch need room there to be imported.
+        assert open("/dev/shm/full", "wb", buffering=0).write(bytes(2 << 20)) <= 1 << 20
         store = tqlite.open(sys.argv[1], readonly=True)
         dataset = store.dataset("p", batch_size=3)
         dataset.set_epoch(1)
         print([batch["n"].tolist() for batch in tqlite.Loader(dataset)], dataset.indexed()[1])
     """
-    fill = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && echo >/dev/shm/full && exec "$@"'
+    mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     if os.geteuid() or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("a /dev/shm of its own needs root")
-    command = ["unshare", "--mount", "sh", "-c", fill, "-", sys.executable, "-c"]
+    command = ["unshare", "--mount", "sh", "-c", mount, "-", sys.executable, "-c"]
     done = run([*command, textwrap.dedent(program), store.path])
     assert done.stdout == "[[0, 1, 2]] {'n': tensor(1)}\n"
 
