@@ -22,12 +22,16 @@ from tqlite.disk import collector
 
 def interrupted(work, after):
     """Run `work` over and over until Ctrl-C, and return that, with its traceback."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
+
+    def repeat():  # In Python 3.13, a `try` misses an interrupt at the jump of its own `while`.
         signal.setitimer(signal.ITIMER_REAL, after)
         while signal.getitimer(signal.ITIMER_REAL)[0]:
             work()
         time.sleep(0.02)  # A finalizer has swallowed it.
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        repeat()
     except KeyboardInterrupt as error:
         return error
 
