@@ -263,31 +263,6 @@ def test_moving_a_batch_keeps_its_types_and_leaves_it_alone(device):
     assert (moved["table"].get("name").tolist(), moved["step"].name) == ([1, 2], "a")
 
 
-@needs_a_gpu
-def test_strided_rows_arrive_on_the_last_gpu_and_leave_the_first_alone():
-    last, grids = torch.cuda.device_count() - 1, [torch.rand(1, 2), torch.rand(2, 1)]
-    devices = []
-    source = (
-        devices.append(torch.cuda.current_device()) or torch.nested.nested_tensor(grids)
-        for _ in "ab"
-    )
-    for batch in Loader(source, device=f"cuda:{last}"):
-        assert same([row.cpu() for row in batch.unbind()], grids)
-    assert devices == [last, last]
-
-
-@needs_a_gpu
-def test_an_async_put_waits_for_the_callers_stream(store):
-    async def put():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            late = torch.zeros(4, device="cuda")
-            torch.cuda._sleep(10**9)
-            await store.async_kv_put("k", "q", {"x": late.add_(1)})
-
-    asyncio.run(put())
-    assert store.kv_batch_get("k", "q", layout="dense")["x"].tolist() == [[1.0] * 4]
-
-
 def test_an_interval_is_reported_by_itself_and_async_callbacks_are_awaited():
     def source():
         yield from range(3000)

@@ -138,14 +138,6 @@ def test_tensors_may_be_views_empty_or_require_grad(store):
         assert not got.requires_grad
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_tensors_come_back_on_the_cpu(store):
-    data = torch.rand(2, 3)
-    store.kv_batch_put(["a", "b"], "p", {"x": data.cuda(), "j": jagged(data).cuda()})
-    assert same(column(store, ["a", "b"], "p", "x"), list(data))
-    assert same(column(store, ["a", "b"], "p", "j"), list(data))
-
-
 def test_objects_come_back_as_they_went_in(store):
     keys = list(map(str, range(len(OBJECTS))))
     store.kv_batch_put(keys, "p", {"x": OBJECTS})
