@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+import os
 import re
+import sys
 
 import click
 import pytest
-from support import ROOT, python
+from support import ROOT, python, run
 
 import tqlite
 from tqlite_cli.main import main
@@ -21,6 +23,18 @@ def test_the_code_on_a_page_runs_and_prints_what_its_comments_say(name, tmp_path
     code = "\n".join(re.findall(r"```python\n(?!# \w+\.py)(.*?)```", TEXT[name], re.DOTALL))
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert python(code, cwd=tmp_path).splitlines() == promised
+
+
+def test_the_commands_of_the_readme_run_after_its_program(tmp_path):
+    [program] = re.findall(r"```python\n(.*?)```", TEXT["README.md"], re.DOTALL)
+    [commands] = re.findall(r"```sh\n(tqlite .*?)```", TEXT["README.md"], re.DOTALL)
+    python(program, cwd=tmp_path)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = run(["sh", "-ec", commands], cwd=tmp_path, env={"PATH": path})
+    assert "hi" in done.stdout
+    assert (tmp_path / "today.html").exists()
+    with tqlite.open(tmp_path / "runs/next", readonly=True) as store:
+        assert store.kv_list() == {"p": {"a": {}}}
 
 
 @pytest.mark.parametrize("name", main.commands)
