@@ -5,6 +5,7 @@ which is more than signals do. A thread and a process use the store meanwhile.
 """
 
 import asyncio
+import collections
 import contextlib
 import gc
 import itertools
@@ -212,7 +213,8 @@ class AtLine:
     """Calls `action` before one of the lines that this thread runs in tqlite."""
 
     def __init__(self, chosen=None, action=None):
-        self.lines, self._chosen, self._action = [], chosen, action
+        self._chosen, self._action = chosen, action
+        self.turns, self.places = collections.Counter(), []  # A place is a line and its turn.
         self.reached = False
 
     def run(self, work):
@@ -228,8 +230,10 @@ class AtLine:
 
     def _trace(self, frame, event, _):
         if event == "line":
-            self.lines.append((frame.f_code.co_filename, frame.f_lineno))
-            if (self.lines[-1], self.lines.count(self.lines[-1])) == self._chosen:
+            line = frame.f_code.co_filename, frame.f_lineno
+            self.turns[line] += 1
+            self.places.append((line, self.turns[line]))
+            if self.places[-1] == self._chosen:
                 self.reached = True
                 self._action()
         return self._trace
@@ -272,10 +276,8 @@ def at_each_line(store, operation, full, act):
     for _ in range(2):  # The first pass fills caches.
         with prepared() as (work, _, _):
             (counting := AtLine()).run(work)
-    lines = counting.lines
-    places = [(line, lines[: at + 1].count(line)) for at, line in enumerate(lines)]
     # A line that is run often is tried at its first and its last turn.
-    places = [(line, turn) for line, turn in places if turn in (1, lines.count(line))]
+    places = [(line, turn) for line, turn in counting.places if turn in (1, counting.turns[line])]
     places = places if full else places[:: len(places) // 30 + 1]
     reached = 0
     with beside_others(store):
