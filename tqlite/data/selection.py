@@ -211,9 +211,11 @@ def select(handle: Handle, query: Query) -> Selection:
 
 def _matching(batch: Batch, query: Query, handle: Handle) -> NDArray[np.bool_]:
     match = np.ones(len(batch), bool)
+    if not query.tests:
+        return match
+    opened = tagging.opened_where_possible(batch.tags, handle.options)
+    samples = lookups.Lookups(handle.engine.reader, batch, opened)
     for test in query.tests:
-        opened = tagging.opened_where_possible(batch.tags, handle.options)
-        samples = lookups.Lookups(handle.engine.reader, batch, opened)
         match[match] = list(map(bool, samples.compute(test, np.flatnonzero(match).tolist())))
     return match
 
