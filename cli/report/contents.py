@@ -35,7 +35,11 @@ _LIMITS = {
 
 def packed(value: Any) -> str:
     """Compressed JSON in base64, none of which can be taken for markup."""
-    return _packed_text(json.dumps(value, separators=(",", ":"), allow_nan=False))
+    return _packed_text(_as_json(value))
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def _packed_text(text: str) -> str:
@@ -60,7 +64,7 @@ class Contents:
 
     def add(self, group: Node, pictures_before: int, bytes_read: float) -> int | None:
         """Its number among the chunks, or None if it does not fit."""
-        text = json.dumps(group, separators=(",", ":"), allow_nan=False)
+        text = _as_json(group)
         chunk, used = _packed_text(text), self._used
         used["samples"] += len(group["rollouts"])
         used["characters of JSON"] += len(text)

@@ -27,12 +27,12 @@ def _order(value: Any) -> tuple[int, Any]:
 class Axis:
     """The cells that the page has, by attempt and step: all, or every so many steps of them."""
 
-    def __init__(self, survey: Survey, roles: Roles, most: int) -> None:
+    def __init__(self, survey: Survey, most: int) -> None:
         def order(code: int) -> Any:
             cell = survey.cells[code]
             return cell.attempt, list(map(_order, cell.others)), _order(cell.step)
 
-        self._survey, self._roles = survey, roles
+        self._survey = survey
         self.stride = -(-len(survey.cells) // most) or 1
         in_order = sorted(range(len(survey.cells)), key=order)
         self.codes: Ints = np.array(in_order[:: self.stride], int)

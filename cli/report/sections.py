@@ -24,7 +24,7 @@ class Section:
         self._roles = roles.find(source, inventory, asked)
         self._survey = Survey(source, self._roles, needs_fields=bool(inventory.fields))
         self._groups = Groups(self._survey, self._roles)
-        self._axis = Axis(self._survey, self._roles, _MOST_STEPS // partitions)
+        self._axis = Axis(self._survey, _MOST_STEPS // partitions)
         self._history_stride = 1
 
     def __len__(self) -> int:
