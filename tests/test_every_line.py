@@ -296,7 +296,7 @@ def at_each_line(store, operation, full, act):
     assert reached > len(places) / 2
 
 
-KEPT = []  # As a notebook keeps its tracebacks.
+KEPT = collections.deque(maxlen=100)  # As a notebook keeps its tracebacks, and what they pin.
 
 
 def nothing_is_left_held(store):
