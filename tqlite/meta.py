@@ -10,6 +10,7 @@ from tqlite.errors import InvalidInputError, NotFoundAtRuntimeError, listed
 from tqlite.tensors import tagging
 from tqlite.values.batch import Batch
 from tqlite.values.names import check_distinct
+from tqlite.values.tags import PLAIN
 
 
 @dataclasses.dataclass
@@ -102,10 +103,9 @@ def of_batch(batch: Batch, options: Options) -> KVBatchMeta:
 
 def copied_tags(tags: Iterable[Any]) -> list[dict[str, Any]]:
     """Deep copies, which flat tags get much sooner than `deepcopy` gives them."""
-    plain = {str, int, float, bool, type(None)}
     copies = []
     for tag in tags:
-        is_flat = type(tag) is dict and plain.issuperset(map(type, tag.values()))
+        is_flat = type(tag) is dict and PLAIN.issuperset(map(type, tag.values()))
         copies.append(dict(tag) if is_flat else copy.deepcopy(tag))
     return copies
 

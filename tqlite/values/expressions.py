@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tqlite.errors import InvalidTypeError, NeverStopping, UsageError, brief
-from tqlite.values.tags import Copier, Tag
+from tqlite.values.tags import PLAIN, Copier, Tag
 
 Where = Mapping[str, Any] | Callable[[Tag], Any] | str | None
 Rows = Sequence[int]  # Ascending positions among some samples.
@@ -162,7 +162,7 @@ def _comparable(value: Any) -> Any:
     return _Sequence(map(_comparable, value)) if isinstance(value, list | tuple) else value
 
 
-_PLAIN = {str, int, float, bool, type(None), _Sequence}
+_COMPARABLE = PLAIN | {_Sequence}
 _NO_RESULT = (TypeError, ValueError, ArithmeticError, RuntimeError)  # Arrays raise the last too.
 
 
@@ -188,7 +188,7 @@ def _applied(
 
     def compute(samples: Samples, rows: Rows) -> list[Any]:
         columns = [operand(samples, rows) for operand in operands]
-        if all(_PLAIN.issuperset(map(type, column)) for column in columns):
+        if all(_COMPARABLE.issuperset(map(type, column)) for column in columns):
             try:  # Several times faster.
                 return list(map(function, *columns))
             except _NO_RESULT:

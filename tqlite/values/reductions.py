@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tqlite.values import dtypes
+from tqlite.values import dtypes, tags
 from tqlite.values.dtypes import Array, RawTensor
 from tqlite.values.expressions import PRESENT, SINGLE, SORTABLE, UNKNOWN, WHOLE
 from tqlite.values.extents import Ints
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 _FLOAT32_DIGITS = 7
-_NOT_TENSORS = {str, int, float, bool, type(None), list, dict, type(UNKNOWN)}
+_NOT_TENSORS = tags.PLAIN | {list, dict, type(UNKNOWN)}
 
 
 def of_rows(flat: Array, counts: Ints, function: str) -> list[Any]:

@@ -16,7 +16,6 @@ from tqlite.values.tags import Extended, Tag
 
 to_json = json.JSONEncoder().encode
 
-_PLAIN = {str, int, float, bool, type(None)}
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 
 
@@ -63,7 +62,7 @@ class Sample:
     def leaves(self) -> dict[FieldPath, Any]:
         """As `fields`, but flat and by path."""
         return {
-            path: value if type(value) in _PLAIN else _opened(value)
+            path: value if type(value) in tags.PLAIN else _opened(value)
             for path, value in self._values.items()
         }
 

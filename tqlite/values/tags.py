@@ -21,8 +21,8 @@ EMPTY = "{}"
 MAX_DEPTH = 64
 MAX_ITEMS = 1_000_000
 MAX_LENGTH = 16 << 20
+PLAIN = frozenset({str, int, float, bool, type(None)})  # The types of JSON's single values.
 
-_PLAIN = {str, int, float, bool, type(None)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -39,7 +39,7 @@ def normalise(tags: Sequence[Any], any_object: Encode | None = None) -> list[Tag
     flat = (
         set(map(type, tags)) == {dict}
         and set(map(type, chain.from_iterable(tags))) <= {str}
-        and set(map(type, chain.from_iterable(map(dict.values, tags)))) <= _PLAIN
+        and set(map(type, chain.from_iterable(map(dict.values, tags)))) <= PLAIN
     )
     if flat:
         return list(map(dict, tags))
@@ -68,7 +68,7 @@ class Copier:
 
     def copy(self, value: Any, place: tuple[Any, ...] = ()) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return value
         if kind is dict or (isinstance(value, Mapping) and not self._any_object):
             self._count(value, place)
@@ -111,7 +111,7 @@ class Copier:
 def _holds_a_number(scalar: Any) -> bool:
     """Of a NumPy scalar or a tensor of no dimensions. Some NumPy times give a bare integer."""
     is_time = getattr(getattr(scalar, "dtype", None), "kind", "") in ("m", "M")
-    return hasattr(scalar, "item") and not is_time and type(scalar.item()) in _PLAIN
+    return hasattr(scalar, "item") and not is_time and type(scalar.item()) in PLAIN
 
 
 def _named(place: tuple[Any, ...]) -> str:
