@@ -36,6 +36,12 @@ class Block(NamedTuple):
         dims = [[length] * count for length in shape]
         return cls(field, rows, dims, [len(data) // count] * count, [data])
 
+    @classmethod
+    def of_objects(
+        cls, path: FieldPath, rows: Sequence[int], sizes: list[int], data: list[Bytes]
+    ) -> "Block":
+        return cls(Field(path, dtypes.OBJECT, 1, 1), rows, [sizes], sizes, data)
+
     def values(self) -> Sequence[Bytes]:
         if len(self.data) == len(self.sizes):
             return self.data

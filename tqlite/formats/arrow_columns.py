@@ -13,9 +13,8 @@ from tqlite.engine.put import Block
 from tqlite.errors import InvalidInputError, listed
 from tqlite.formats import tables
 from tqlite.formats.tables import DECLARED, NOTHING, OBJECTS, Column, Kind, Numbers, Table
-from tqlite.values import dtypes, images, objects
+from tqlite.values import images, objects
 from tqlite.values.names import FieldPath
-from tqlite.values.schema import Field
 
 ROWS_A_TABLE, BYTES_A_TABLE = 8192, 16 << 20
 
@@ -106,7 +105,7 @@ class ArrowColumn(Column):
         rows, texts = self._present()
         if len(rows) and pa.types.is_nested(texts.type) and _is_json(self.array.type):
             parts: list[Any] = list(map(objects.of_json, texts.to_pylist()))
-            return [_object_block(path, rows, list(map(len, parts)), parts)]
+            return [Block.of_objects(path, rows.tolist(), list(map(len, parts)), parts)]
         if not is_text(texts.type) or not len(rows):
             return super().object_blocks(path)
         texts, kind = texts.cast(pa.large_string()), pa.large_string()
@@ -114,11 +113,7 @@ class ArrowColumn(Column):
         marked = pc.binary_join_element_wise(pa.scalar("s", kind), texts, pa.scalar("", kind))
         sizes = pc.binary_length(marked).to_numpy().tolist()
         data = np.frombuffer(marked.buffers()[2], np.uint8, sum(sizes))
-        return [_object_block(path, rows, sizes, [data])]
-
-
-def _object_block(path: FieldPath, rows: Any, sizes: list[int], data: list[Any]) -> Block:
-    return Block(Field(path, dtypes.OBJECT, 1, 1), rows.tolist(), [sizes], sizes, data)
+        return [Block.of_objects(path, rows.tolist(), sizes, [data])]
 
 
 def _is_json(kind: Any, depth: int = 0) -> bool:

@@ -18,7 +18,7 @@ from tqlite.engine.put import BLOCK_BYTES, Block, value_blocks
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
 from tqlite.tensors import private
 from tqlite.values import dtypes, objects
-from tqlite.values.dtypes import NUMERIC, OBJECT, Array, RawTensor
+from tqlite.values.dtypes import NUMERIC, Array, RawTensor
 from tqlite.values.extents import slices
 from tqlite.values.names import FieldPath, check_name, shown
 from tqlite.values.objects import Encoder, Pickling
@@ -220,8 +220,7 @@ def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterat
         yield Block.of_equal_rows(field, range(len(column)), (), numbers.data)
     elif kinds == {str} and sum(map(len, column)) <= _FEW_ELEMENTS:
         texts = list(map(objects.of_text, column))
-        sizes = list(map(len, texts))
-        yield Block(Field(path, OBJECT, 1, 1), range(len(texts)), [sizes], sizes, [b"".join(texts)])
+        yield Block.of_objects(path, range(len(texts)), list(map(len, texts)), [b"".join(texts)])
     elif kinds == {torch.Tensor} and (joined := _joined_blocks(path, column)):
         yield from joined
     else:
