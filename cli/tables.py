@@ -85,7 +85,7 @@ class Table:
         return cut(_padded([name, *middle, row[-1]], self._widths), self._limit)
 
 
-def panels(headings: Sequence[str], rows: Sequence[Sequence[str]], naming: int) -> list[list[int]]:
+def _panels(headings: Sequence[str], rows: Sequence[Sequence[str]], naming: int) -> list[list[int]]:
     """The columns after the first `naming`, in runs that each fit the terminal beside those."""
     limit, widths = terminal.width(), _whole_widths(headings, rows, naming)
     if limit is None:
@@ -104,15 +104,18 @@ def _whole_widths(headings: Sequence[str], rows: Sequence[Sequence[str]], naming
     return [min(each, _WIDEST_NAME) if at < naming else each for at, each in enumerate(widths)]
 
 
-def print_columns(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], chosen: Sequence[int]
-) -> None:
-    Table(*(headings[at] for at in chosen)).add([row[at] for at in chosen] for row in rows)
-
-
-def print_whole(headings: Sequence[str], rows: Sequence[Sequence[str]], naming: int) -> None:
-    """A table that is too wide goes on below, where its first `naming` columns are repeated."""
-    for at, panel in enumerate(panels(headings, rows, naming)):
-        if at:
+def print_whole(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    naming: int,
+    most_panels: int | None = None,
+) -> int:
+    """A table that is too wide goes on below, where its first `naming` columns are repeated.
+    Returns how many of its columns were shown."""
+    panels = _panels(headings, rows, naming)[:most_panels]
+    for number, panel in enumerate(panels):
+        if number:
             terminal.say("")
-        print_columns(headings, rows, [*range(naming), *panel])
+        chosen = [*range(naming), *panel]
+        Table(*(headings[at] for at in chosen)).add([row[at] for at in chosen] for row in rows)
+    return naming + sum(map(len, panels))

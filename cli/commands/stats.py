@@ -106,12 +106,7 @@ def _print_groups(groups: list[tqlite.GroupStats], by: Sequence[str], asked: Seq
     for group, *numbers in zip(groups, *series.values(), strict=True):
         labels = map(figures.label, group["group"] if by[1:] else [group["group"]])
         rows.append([*labels, str(group["samples"]), *map(figures.number, numbers)])
-    first, *others = tables.panels(headings, rows, len(by))
-    if asked or not others:
-        tables.print_whole(headings, rows, len(by))
-        _explain("Means", series)
-        return
-    tables.print_columns(headings, rows, [*range(len(by)), *first])
-    _explain("Means", headings[: first[-1] + 1])
-    left_out = [each.removesuffix(figures.OVER_ELEMENTS) for each in headings[first[-1] + 1 :]]
-    _say_wrapped(f"Choose others with --field, such as: {', '.join(left_out[:_MOST_OFFERED])}")
+    shown = tables.print_whole(headings, rows, len(by), most_panels=None if asked else 1)
+    _explain("Means", headings[len(by) : shown])
+    if left_out := [each.removesuffix(figures.OVER_ELEMENTS) for each in headings[shown:]]:
+        _say_wrapped(f"Choose others with --field, such as: {', '.join(left_out[:_MOST_OFFERED])}")

@@ -25,7 +25,6 @@ class Section:
         self._survey = Survey(source, self._roles, needs_fields=bool(inventory.fields))
         self._groups = Groups(self._survey, self._roles)
         self._axis = Axis(self._survey, _MOST_STEPS // partitions)
-        self._history_stride = 1
 
     def __len__(self) -> int:
         return len(self._survey)
@@ -34,6 +33,7 @@ class Section:
         survey, groups, named, axis = self._survey, self._groups, self._roles, self._axis
         filler = Filler(contents, self._source, named, survey)
         filler.fill(groups, picking.in_order(groups, axis, top))
+        listed_groups, history_stride = self._listed_groups(filler.chunk_of_group)
         has_steps = any(cell.step is not None for cell in survey.cells)
         fields = list(self._inventory.fields.items())[: _MOST_FIELDS // self._partitions]
         return {
@@ -47,32 +47,34 @@ class Section:
             "curves": list(curves.by_step(survey, groups, named, axis)) if has_steps else [],
             "distributions": list(curves.distributions(survey, named)),
             "fields": [[".".join(p), each.type.dtype, each.samples] for p, each in fields],
-            "groups": self._listed_groups(filler.chunk_of_group),
+            "groups": listed_groups,
             "prompt_fields": named.prompt_fields,
             "response_fields": named.response_fields,
             "quiet": filler.quiet,
             "colours": list(filler.colours),
-            "notes": list(self._notes(filler, contents)),
+            "notes": list(self._notes(filler, contents, history_stride)),
         }
 
-    def _listed_groups(self, chunk_of_group: dict[int, int]) -> dict[str, list[Any]]:
-        """By column: those on the page, and the figures of the other groups of their prompts."""
+    def _listed_groups(self, chunk_of_group: dict[int, int]) -> tuple[dict[str, Any], int]:
+        """By column: those on the page, and the figures of other groups of their prompts. Of those
+        it has one in so many."""
         groups, included = self._groups, np.array(list(chunk_of_group), int)
         cells = self._axis.places[groups.cell]
         is_related = np.isin(groups.prompt, groups.prompt[included]) & (cells >= 0)
         related = np.flatnonzero(is_related)
-        self._history_stride = 1 + len(related) * self._partitions // _MOST_LISTED_GROUPS
-        listed = np.union1d(included, related[:: self._history_stride])
+        stride = 1 + len(related) * self._partitions // _MOST_LISTED_GROUPS
+        listed = np.union1d(included, related[::stride])
         figures = ("mean", "spread", "best", "worst", "change", "length", "faults")
-        return {
+        columns = {
             "chunk": list(map(chunk_of_group.get, listed.tolist())),
             "cell": cells[listed].tolist(),
             "prompt": groups.prompt[listed].tolist(),
             "size": groups.size[listed].tolist(),
             **{name: curves.rounded(getattr(groups, name)[listed]) for name in figures},
         }
+        return columns, stride
 
-    def _notes(self, filler: Filler, contents: Contents) -> Iterator[str]:
+    def _notes(self, filler: Filler, contents: Contents, history_stride: int) -> Iterator[str]:
         """What the page leaves out."""
         inventory = self._inventory
         if filler.samples < len(self):
@@ -83,8 +85,8 @@ class Section:
             )
         if self._axis.stride > 1:
             yield f"Only one step in {self._axis.stride:,} is shown."
-        if self._history_stride > 1:
-            yield f"A prompt's curve has only one in {self._history_stride:,} of its groups."
+        if history_stride > 1:
+            yield f"A prompt's curve has only one in {history_stride:,} of its groups."
         if inventory.fields and inventory.without_fields:
             bare = terminal.counted(inventory.without_fields, "sample")
             yield f"It leaves out {bare} without fields, such as a trainer's marks for prompts."
