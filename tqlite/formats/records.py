@@ -54,9 +54,8 @@ def as_field(field: Field, readable: Any, shape: Any = None) -> Any:
         return readable
     try:
         seen_shape = np.shape(readable)
-        seen_shape = (
-            seen_shape[:-1] if "complex" in field.dtype and 0 not in seen_shape else seen_shape
-        )
+        if "complex" in field.dtype and 0 not in seen_shape:
+            seen_shape = seen_shape[:-1]  # Each number is a pair.
         if 0 in seen_shape and shape and 0 in shape and max(shape) < 1 << 48:
             seen_shape = shape
         return dtypes.from_real(readable, field.dtype, field.itemsize, seen_shape)
