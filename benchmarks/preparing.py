@@ -14,6 +14,7 @@ import tqlite
 
 from .harness import OURS, Result, against_best, installed, race, scratch
 from .loading import consume
+from .workloads import checksum
 
 HF = "HF datasets"
 ROWS, BLOCK, BATCH = 100_000, 2048, 8
@@ -39,22 +40,28 @@ def _files(folder: str, name: str, table: Any) -> Iterator[Result]:
     source, target, numbers = f"{folder}/{name}.parquet", f"{folder}/out.parquet", itertools.count()
     pyarrow.parquet.write_table(table, source)
 
-    def ours() -> Any:
-        store = tqlite.open(f"{folder}/{name}{next(numbers)}")
-        store.import_from(source, "p")
-        return store
+    def ours() -> int:
+        with tqlite.open(f"{folder}/{name}{next(numbers)}") as store:
+            return store.import_from(source, "p")
 
     def theirs() -> Any:
         return datasets.Dataset.from_parquet(source, cache_dir=f"{folder}/{name}{next(numbers)}")
 
-    yield against_best(f"import 100,000 rows of {name}", race({OURS: ours, HF: theirs}, 3), None)
-    with ours() as store:
+    def check_export(contender: str) -> None:
+        exported = pyarrow.parquet.read_table(target, columns=table.column_names)
+        if not exported.cast(table.schema).equals(table):
+            raise RuntimeError(f"{contender} exported other rows than it imported")
+
+    times = race({OURS: ours, HF: lambda: len(theirs())}, 3, expected=ROWS)
+    yield against_best(f"import 100,000 rows of {name}", times, None)
+    with tqlite.open(f"{folder}/{name}0") as store:
         dataset = theirs()
         calls = {
             OURS: lambda: store.export_to(target, replace=True),
             HF: lambda: dataset.to_parquet(target),
         }
-        yield against_best(f"export 100,000 rows of {name}", race(calls, 3), None)
+        times = race(calls, 3, after_turn=check_export)
+        yield against_best(f"export 100,000 rows of {name}", times, None)
 
 
 def _mapping(folder: str) -> Result:
@@ -88,7 +95,8 @@ def _mapping(folder: str) -> Result:
 
 
 def _packing(folder: str) -> Result:
-    """Each is timed from before it opens its files."""
+    """Each is timed from before it opens its files. litdata leaves out the tokens that do not fill
+    a chunk's last block, so its sum cannot be checked."""
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import Cache
 
@@ -103,10 +111,16 @@ def _packing(folder: str) -> Result:
     cache.done()
     cache.merge()
 
-    def ours() -> int:
+    expected = checksum(list(documents))
+
+    def ours() -> None:
+        total = 0
         with tqlite.open(f"{folder}/packed", readonly=True) as store:
-            batches = store.dataset("p", pack=BLOCK, batch_size=BATCH, shuffle=True)
-            return consume(batches)
+            for batch in store.dataset("p", pack=BLOCK, batch_size=BATCH, shuffle=True):
+                total += checksum(batch["ids"])
+                checksum(batch["position_ids"])
+        if total % (1 << 32) != expected:
+            raise RuntimeError("the packed rows hold other tokens than the documents")
 
     def theirs() -> int:
         blocks = StreamingDataset(

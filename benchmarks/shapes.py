@@ -23,7 +23,7 @@ def _images(name: str, count: int, patches: range, width: int, **options: Any) -
 
     def change() -> None:
         for row in rows:
-            row["pixels"].add_(1)
+            row["pixels"].copy_(row["pixels"].roll(1))
 
     data = TensorDict({"images": NonTensorStack(*rows)}, [count])
     return Traffic(name, data, change=change, **options)

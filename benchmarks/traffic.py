@@ -32,19 +32,21 @@ class Traffic:
     repeat: int = 5
     puts_held: int = 16
     call: Callable[..., Any] = plainly
-    change: Callable[[], object] = lambda: None  # Or large values would be stored only once.
+    # Reorders the elements of large values, which would otherwise be stored only once.
+    change: Callable[[], object] = lambda: None
     _held: dict[Any, list[list[str]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._size, self._rows = workloads.size_of(self.data), self.data.batch_size[0]
 
-    def _make_room(self, store: Any) -> None:
+    def _prepare_put(self, store: Any) -> None:
         held = self._held.setdefault(store, [])
         if len(held) >= self.puts_held:
             store.kv_clear(held.pop(0), self.name)
             if self._size > _LARGE:
                 os.sync()  # As the plain writer does, pay for the deletion before the timing.
         held.append(new_keys(self._rows))
+        self.change()
 
     def _put(self, store: Any) -> None:
         self.call(store, "kv_batch_put", self._held[store][-1], self.name, self.data, self.tags)
@@ -54,7 +56,7 @@ class Traffic:
         self.clear()
         for store in stores.values():
             for _ in range(self.puts_held):
-                self._make_room(store)
+                self._prepare_put(store)
                 self._put(store)
         os.sync()
 
@@ -74,8 +76,7 @@ class Traffic:
             if name == DISK:
                 puts[DISK].rewind()
             else:
-                self._make_room(stores[name])
-                self.change()
+                self._prepare_put(stores[name])
 
         def after_turn(name: str) -> None:
             if folder and name in (OURS, DISK):
