@@ -75,7 +75,8 @@ def write_for_sync(fd: int, buffers: Sequence[Bytes], offset: int) -> None:
 
 
 def _write_piece(fd: int, buffers: Sequence[Bytes], offset: int) -> int:
-    piece, room = [], PIECE
+    """Linux can cache a piece that is aligned as one huge page, which is faster to read."""
+    piece, room = [], PIECE - offset % PIECE
     for buffer in buffers:
         piece.append(memoryview(buffer)[:room])
         if not (room := room - len(piece[-1])):
