@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import FORK, Child, column, in_child, rows
+from support import FORK, Child, column, contents, in_child, jagged, rows, same
 
 import tqlite
 from tqlite.catalog import reads
@@ -161,6 +161,36 @@ def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypat
     assert [meta.tags for meta in results] == [[{"n": n}] for n in range(200) if n != 7]
     assert len(syncs) < 10
     assert len(store.kv_list()["p"]) == 199
+
+
+def test_concurrent_async_puts_leave_what_they_would_one_by_one(store, tmp_path):
+    rng = random.Random(0)
+
+    def arguments(n):
+        keys = rng.sample("abcdefghijklmnopqrstuvwxyz", rng.choice([1, 1, 3]))
+        columns = {
+            "ids": jagged([torch.arange(rng.randrange(40)) + n for _ in keys]),
+            "grid": torch.full((len(keys), rng.randrange(3), 2), n),
+            "text": [str(n)] * len(keys),
+            "mixed": [rng.choice([n, "text", torch.ones(n)]) for _ in keys],
+            "large": torch.full((len(keys), 20_000), n % 3),
+        }
+        fields = {name: columns[name] for name in rng.sample(list(columns), rng.randrange(3))}
+        tags = [{rng.choice("xy"): n} for _ in keys] if n % 2 or not fields else None
+        return keys, rng.choice("pq"), fields or None, tags
+
+    puts = list(map(arguments, range(700)))
+    too_long = ["z"], "p", None, [{"x": "x" * (17 << 20)}]  # It fails among others of its kind.
+
+    async def main():
+        started = (store.async_kv_batch_put(*put) for put in [too_long, *puts])
+        return await asyncio.gather(*started, return_exceptions=True)
+
+    error, *metas = asyncio.run(main())
+    assert "a tag is over 16 MiB" in str(error)
+    with tqlite.open(tmp_path / "one by one", sync=False) as other:
+        assert metas == [other.kv_batch_put(*put) for put in puts]
+        assert same(contents(store), contents(other))
 
 
 def test_async_calls_leave_the_loop_running_while_the_store_is_busy(store):

@@ -8,9 +8,9 @@ import functools
 import pickle
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from tqlite import crashpoints
@@ -71,12 +71,10 @@ class Committer:
         durable = durable or engine.host.shared
         callers = [_Pending(durable, put.terms, put.call or call) for put in puts]
         try:
-            for put, pending in zip(puts, callers, strict=True):
-                try:
-                    staged = stage(engine, put, pending.lease, durable)
-                    pending.batch, pending.seen, pending.terms, pending.size = staged
-                except Exception as error:  # Handed to the caller that it belongs to.
-                    pending.outcome = error
+            if len(puts) == 1:
+                self._stage(puts[0], callers[0], alone=True)
+            else:
+                self._stage_many(puts, callers)
             self._queue.extend(pending for pending in callers if pending.outcome is None)
             with self._leader:
                 if any(pending.outcome is None for pending in callers):
@@ -88,6 +86,43 @@ class Committer:
             for pending in callers:
                 pending.outcome = None  # An error would be a cycle.
                 engine.appender.release(pending.lease, used=pending.seen is not None)
+
+    def _stage(self, put: Put, pending: _Pending, *, alone: bool = False) -> None:
+        try:
+            staged = stage(self._engine, put, pending.lease, pending.durable, alone=alone)
+            pending.batch, pending.seen, pending.terms, pending.size = staged
+        except Exception as error:  # Handed to the caller that it belongs to.
+            pending.outcome = error
+
+    def _stage_many(self, puts: Sequence[Put], callers: list[_Pending]) -> None:
+        """Small puts of one kind cost far less as one."""
+        by_kind: dict[Hashable, dict[_Pending, Put]] = {}
+        for put, pending in zip(puts, callers, strict=True):
+            try:
+                put = put.begun()
+            except Exception as error:
+                pending.outcome = error
+                continue
+            if kind := put.kind_if_small():
+                by_kind.setdefault(kind, {})[pending] = put
+            else:
+                self._stage(put, pending)
+        for alike in by_kind.values():
+            if not self._stage_as_one(alike):
+                for pending, put in alike.items():  # Only those that are at fault fail.
+                    self._stage(put, pending)
+
+    def _stage_as_one(self, alike: dict[_Pending, Put]) -> bool:
+        first, puts = next(iter(alike)), list(alike.values())
+        self._stage(Put.joined(puts), first)
+        if first.outcome is not None:
+            first.outcome = None
+            self._engine.appender.release(first.lease, used=False)
+            return False
+        batches = first.batch.split([len(put.keys) for put in puts])
+        for pending, batch in zip(alike, batches, strict=True):
+            pending.batch, pending.seen, pending.lease = batch, first.seen, first.lease
+        return True
 
     def _lead(self, group: list[_Pending]) -> None:
         try:
@@ -118,7 +153,7 @@ class Committer:
             return batches
 
         try:
-            if self._engine.host.shared or sum(each.size for each in group) not in SYNCED_BESIDE:
+            if self._engine.host.shared or len(group) > 1 or group[0].size not in SYNCED_BESIDE:
                 sync_values()
             outcomes = self._engine.commit(change, durable=durable, before_waiting=sync_values)
         except (KeyNotFoundError, InvalidInputError, AlreadyExistsError, DamagedError):
@@ -185,7 +220,7 @@ def _put_as_one(changes: Changes, run: list[_Pending]) -> list[Batch]:
     if len(run) == 1:
         return [changes.put(run[0].batch, run[0].seen or {}, run[0].terms)]
     seen: Seen = {}
-    for pending in run:
-        add_seen(seen, pending.seen or {})
+    for each, _ in groupby(pending.seen for pending in run):  # Most are equal.
+        add_seen(seen, each or {})
     batches = [pending.batch for pending in run]
     return changes.put(Batch.concatenated(batches), seen).split(list(map(len, batches)))

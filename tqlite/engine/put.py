@@ -1,10 +1,11 @@
 """A put, and the blocks of bytes that its values become."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tqlite.catalog.changes import USUAL, Terms
-from tqlite.disk import calls, memory
+from tqlite.disk import calls, checksums, memory
 from tqlite.errors import InvalidInputError, brief
 from tqlite.values import dtypes, extents, names, tags as tag_codec
 from tqlite.values.dtypes import RawTensor
@@ -17,6 +18,7 @@ from tqlite.values.tags import Tag
 MAX_FIELDS = 4096
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
 _LARGE_OBJECT = 1 << 20
+_SMALL_PUT = 256 << 10
 ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 
@@ -41,6 +43,15 @@ class Block(NamedTuple):
         cls, path: FieldPath, rows: Sequence[int], sizes: list[int], data: list[Bytes]
     ) -> "Block":
         return cls(Field(path, dtypes.OBJECT, 1, 1), rows, [sizes], sizes, data)
+
+    @classmethod
+    def joined(cls, blocks: Sequence["Block"]) -> "Block":
+        """Of one field, from puts in which every row has it."""
+        sizes = [size for block in blocks for size in block.sizes]
+        data = [value for block in blocks for value in block.values()]
+        by_dimension = zip(*(block.dims for block in blocks), strict=True)
+        dims = [list(chain.from_iterable(lengths)) for lengths in by_dimension]
+        return cls(blocks[0].field, range(len(sizes)), dims, sizes, data, blocks[0].ragged)
 
     def values(self) -> Sequence[Bytes]:
         if len(self.data) == len(self.sizes):
@@ -72,6 +83,26 @@ class Put(NamedTuple):
             if size >= BLOCK_BYTES:
                 return self._replace(blocks=_one_by_one(first, blocks))
         return self._replace(blocks=first)
+
+    def kind_if_small(self) -> Hashable:
+        """For a put that is `begun`. Those of one kind can be `joined`."""
+        if not isinstance(self.blocks, list) or self.terms != USUAL:
+            return None
+        sizes = [size for block in self.blocks for size in block.sizes]
+        if len(sizes) < len(self.keys) * len(self.blocks):  # Its rows differ in their fields.
+            return None
+        if sum(sizes) > _SMALL_PUT or max(sizes, default=0) > checksums.LARGE:
+            return None
+        fields = tuple((block.field, block.ragged) for block in self.blocks)
+        return self.partition, self.tags is None, fields
+
+    @classmethod
+    def joined(cls, puts: Sequence["Put"]) -> "Put":
+        """Only for writing their values, since a key may be in several."""
+        keys = [key for put in puts for key in put.keys]
+        tags = [tag for put in puts for tag in put.tags or ()]
+        by_field = zip(*(put.blocks for put in puts), strict=True)
+        return cls(puts[0].partition, keys, tags or None, list(map(Block.joined, by_field)))
 
     @classmethod
     def checked(

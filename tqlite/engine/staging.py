@@ -42,14 +42,15 @@ class Staged(NamedTuple):
     size: int  # Of the values that it has written.
 
 
-def stage(engine: "Engine", put: Put, lease: Lease, durable: bool) -> Staged:
+def stage(engine: "Engine", put: Put, lease: Lease, durable: bool, *, alone: bool = True) -> Staged:
+    """A put that is `alone` shares its sync with no others, and so begins it at once."""
     count = len(put.keys)
     texts = [tag_codec.EMPTY] * count if put.tags is None else tag_codec.encode(put.tags)
     writer, seen = _Writer(engine, put, lease, durable), Seen()
     for block in put.blocks:
         observe(seen, block.field, block.dims, block.ragged)
         writer.add(block)
-    writer.append(is_last=True)
+    writer.append(begins_sync=alone)
     crashpoints.reached("put:written")
     terms, written = put.terms, writer.written
     if writer.repeats:
@@ -112,7 +113,7 @@ class _Writer:
         if self._held >= min(BLOCK_BYTES, self._engine.segment_limit):
             self.append()
         elif self._held >= _THREADED and len(waiting.block.rows) < len(block.rows):
-            self.append(is_last=True)  # The disk can work while more repeats are compared.
+            self.append(begins_sync=True)  # The disk can work while more repeats are compared.
 
     def _compresses(self, field: Field) -> bool:
         """The setting is whether to compress all fields, or the names of those to compress."""
@@ -139,8 +140,8 @@ class _Writer:
             finder.let_go()
         return waiting if len(fresh) == len(values) else waiting._replace(block=block.some(fresh))
 
-    def append(self, *, is_last: bool = False) -> None:
-        """Write the blocks that wait. If no more follow for now, their sync begins."""
+    def append(self, *, begins_sync: bool = False) -> None:
+        """Write the blocks that wait."""
         waiting, size = self._waiting, self._held
         if not waiting:
             return
@@ -153,7 +154,7 @@ class _Writer:
             total, appender = sum(map(len, buffers)), self._engine.appender
             segment, offset = appender.append(buffers, total, self._lease, durable=self._durable)
             self.size += total
-            if is_last and self._durable and total >= SYNCED_BESIDE.start:
+            if begins_sync and self._durable and total >= SYNCED_BESIDE.start:
                 threads.start(segment.sync, offset + total)
         finally:
             by_block = overlapped.result() if overlapped else None
