@@ -7,6 +7,7 @@ large blocks to the kernel at once. What is kept here is bounded, and let go of 
 import collections
 import contextlib
 import mmap
+import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,11 @@ from tqlite.disk import forks
 SMALLEST = 1 << 18
 _MOST_KEPT = 512 << 20
 _MOST_BLOCKS = 64
+_IDLE = 30.0  # Seconds. A trainer works for a while between its gets.
 
 # Oldest first. No lock: the collector can return a block at any point, and deques are atomic.
 _free: collections.deque[mmap.mmap] = collections.deque(maxlen=_MOST_BLOCKS)
-_used_lately = False
+_last_used = 0.0
 
 
 class _Loan:
@@ -40,8 +42,8 @@ class _Loan:
 
 def borrow(size: int) -> tuple[NDArray[np.uint8], mmap.mmap]:
     """An array of `size` bytes, and the same memory as a file to write to."""
-    global _used_lately
-    _used_lately = True
+    global _last_used
+    _last_used = time.monotonic()
     for block in sorted(_free, key=len):
         if size <= len(block) <= size + size // 2:
             with contextlib.suppress(ValueError):  # Another thread took it.
@@ -61,10 +63,8 @@ def new_array(size: int) -> NDArray[np.uint8]:
 
 
 def release_if_idle() -> None:
-    global _used_lately
-    if not _used_lately:
+    if time.monotonic() - _last_used > _IDLE:
         _free.clear()
-    _used_lately = False
 
 
 release = _free.clear
