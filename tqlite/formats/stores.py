@@ -72,7 +72,8 @@ def _size(value: Any) -> int:
     """Roughly the memory that a value takes."""
     if isinstance(value, dict | list | tuple | set):
         items = value.values() if isinstance(value, dict) else value
-        return 64 * len(value) + sum(map(_size, items))
+        are_numbers = {int, float}.issuperset(map(type, items))
+        return 64 * len(value) + (0 if are_numbers else sum(map(_size, items)))
     if isinstance(value, Raw) and hasattr(value, "data"):
         return len(value.data)
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)

@@ -6,7 +6,7 @@ lacks.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -30,11 +30,11 @@ Pickling = Literal["refused", "unsigned", "signed"]  # What becomes of a value t
 
 MAX_DEPTH = 100
 MAX_ITEMS = 1 << 27
+SCALARS = {str, float, bool, type(None)}  # JSON holds every value of these types.
 
 _LARGE = 1 << 20
 # A tensor or an array from this size on is aligned in its object, so that it can be read in place.
 _IN_PLACE, _ALIGNMENT = 32 << 10, 8
-_SCALARS = {str, float, bool, type(None)}
 _TEXT, _JSON, _EXTENDED = b"sjx"
 _NAMES = {str}
 _HEAD = 9  # Bytes before the JSON of the `x` form.
@@ -95,7 +95,7 @@ class Encoder:
 
     def _node(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             return value
         if kind is int:
             return value if abs(value) < _WIDEST_INT else self._marked("int", hex(value))
@@ -128,8 +128,7 @@ class Encoder:
 
     def _nodes(self, values: Any, depth: int) -> list[Any]:
         self._items += len(values)
-        kinds = set(map(type, values))
-        if kinds <= _SCALARS or (kinds == {int} and max(map(abs, values)) < _WIDEST_INT):
+        if are_scalars(values):
             return list(values)
         return [self._node(value, depth) for value in values]
 
@@ -203,6 +202,12 @@ class Encoder:
                 "or with allow_pickle=True"
             )
         return pickles.pickled(value, name, sign=self.pickling == "signed")
+
+
+def are_scalars(values: Collection[Any]) -> bool:
+    """Whether JSON holds each as it is."""
+    kinds = set(map(type, values))
+    return kinds <= SCALARS or (kinds == {int} and max(map(abs, values)) < _WIDEST_INT)
 
 
 def _bytes_of(array: NDArray[Any]) -> Bytes:

@@ -61,10 +61,7 @@ class Sample:
     @property
     def leaves(self) -> dict[FieldPath, Any]:
         """As `fields`, but flat and by path."""
-        return {
-            path: value if type(value) in tags.PLAIN else _opened(value)
-            for path, value in self._values.items()
-        }
+        return {path: _opened(value) for path, value in self._values.items()}
 
     @property
     def put_at(self) -> float | None:
@@ -98,9 +95,18 @@ def as_numpy(raw: objects.Raw) -> Any:
 
 
 def _opened(value: Any) -> Any:
-    if isinstance(value, RawTensor):
+    """A copy, with arrays for its tensors."""
+    kind = type(value)
+    if kind in tags.PLAIN or kind is bytes:
+        return value
+    if kind is RawTensor:
         return as_numpy(value)
-    # Only the codec knows every container that a tensor can be in.
+    if kind is list:
+        is_flat = tags.PLAIN.issuperset(map(type, value))
+        return list(value if is_flat else map(_opened, value))
+    if kind is dict:
+        return {name: _opened(item) for name, item in value.items()}
+    # Only the codec knows every other container that a tensor can be in.
     return objects.decode([memoryview(objects.Encoder().encode(value))], as_numpy)[0]
 
 
@@ -115,6 +121,8 @@ def name_text(name: Any) -> str:
 
 def plain(value: Any) -> Any:
     """The value as JSON holds it. Numbers are exact."""
+    if type(value) in objects.SCALARS:
+        return value
     if isinstance(value, RawTensor):
         return dtypes.as_real(dtypes.to_array(value)).tolist()
     if isinstance(value, np.ndarray | np.generic):
@@ -122,7 +130,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name_text(name): plain(item) for name, item in value.items()}
     if isinstance(value, _COLLECTIONS):
-        return [plain(item) for item in value]
+        return list(value if objects.are_scalars(value) else map(plain, value))
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     if isinstance(value, int) and abs(value) >> 1024:
