@@ -106,6 +106,8 @@ def _opened(value: Any) -> Any:
         return list(value if is_flat else map(_opened, value))
     if kind is dict:
         return {name: _opened(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.copy()
     # Only the codec knows every other container that a tensor can be in.
     return objects.decode([memoryview(objects.Encoder().encode(value))], as_numpy)[0]
 
