@@ -298,6 +298,8 @@ def _is_packed(tensor: torch.Tensor) -> bool:
 def as_array(tensor: torch.Tensor) -> Array:
     """The tensor's elements bit for bit, without a copy where it is a plain tensor on the CPU."""
     try:
+        if tensor.dtype is torch.bfloat16 and type(tensor) is torch.Tensor:  # Failing is slow.
+            return tensor.view(torch.int16).numpy()
         return tensor.numpy()
     except (TypeError, RuntimeError):
         pass
