@@ -1,7 +1,7 @@
 """The figures of one field or tag, gathered a batch at a time in bounded memory."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
@@ -51,7 +51,7 @@ class _Numbers:
         self.count = self.nan = self.inf = 0
         self.min, self.max, self.mean, self._squares = math.inf, -math.inf, 0.0, 0.0
         self._exponent = -1000  # Bin `i` starts at `i * 2 ** exponent`, so bins merge exactly.
-        self._bins: Counter[int] = Counter()
+        self._bins: dict[int, int] = defaultdict(int)
 
     def add(self, values: Array) -> None:
         whole, values = values.dtype.kind != "f", values.ravel()
@@ -66,9 +66,11 @@ class _Numbers:
         self.min, self.max = min(self.min, values.min().item()), max(self.max, values.max().item())
         wide = values.astype(np.float64)
         with np.errstate(all="ignore"):
-            mean, spread, total = float(wide.mean()), float(wide.var()), self.count + len(wide)
+            mean = float(np.add.reduce(wide)) / len(wide)  # `mean` and `var` start slowly.
+            squares = float(np.add.reduce(np.square(wide - mean)))
+        total = self.count + len(wide)
         shift, share = mean - self.mean, len(wide) / total
-        self._squares += spread * len(wide) + shift * shift * self.count * share
+        self._squares += squares + shift * shift * self.count * share
         self.mean, self.count = self.mean + shift * share, total
         self._count_bins(wide, whole)
 
@@ -78,13 +80,14 @@ class _Numbers:
             self._exponent, math.frexp(span)[1] if span else -1000, 0 if whole else -1000
         )
         if exponent > self._exponent:
-            merged: Counter[int] = Counter()
+            merged: dict[int, int] = defaultdict(int)
             for at, count in self._bins.items():
                 merged[at >> (exponent - self._exponent)] += count
             self._bins, self._exponent = merged, exponent
         bins = np.floor(np.ldexp(values, -exponent)).astype(np.int64)
         first = int(bins.min())
-        self._bins.update(dict(enumerate(np.bincount(bins - first).tolist(), first)))
+        for at, count in enumerate(np.bincount(bins - first).tolist(), first):
+            self._bins[at] += count
 
     def as_json(self) -> Figures:
         if not self.count:
