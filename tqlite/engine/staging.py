@@ -24,7 +24,7 @@ from tqlite.values.sums import Sums
 if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
 
-_THREADED = 1 << 20
+_THREADED = 2 << 20  # For fewer bytes, a helper that takes their checksums only delays the sync.
 # So many bytes of values are synced in a helper while their rows are written, and awaited just
 # before the commit. For fewer the helper costs more, and more would hold up the other writers.
 SYNCED_BESIDE = range(32 << 10, 16 << 20)
