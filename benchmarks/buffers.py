@@ -48,8 +48,8 @@ def run() -> Iterator[Result]:
         for name, index, target in (("a row", 7, 3), ("1,024 rows", slice(5000, 6024), 1)):
             rows = data[index].clone()
             calls = {
-                own: lambda b=buffer, i=index, r=rows: b.__setitem__(i, r)
-                for own, buffer in both.items()
+                contender: lambda b=buffer, i=index, r=rows: b.__setitem__(i, r)
+                for contender, buffer in both.items()
             }
             yield against_best(f"assign {name}", race(calls, 9, repeat=200), target)
         reads = {
@@ -58,7 +58,10 @@ def run() -> Iterator[Result]:
             "16,384 shuffled rows": torch.randperm(ROWS)[:16384],
         }
         for name, index in reads.items():
-            calls = {own: lambda b=buffer, i=index: checksum(b[i]) for own, buffer in both.items()}
+            calls = {
+                contender: lambda b=buffer, i=index: checksum(b[i])
+                for contender, buffer in both.items()
+            }
             yield against_best(
                 f"read {name}", race(calls, 9, repeat=50, expected=checksum(data[index])), 1
             )

@@ -48,8 +48,8 @@ def run() -> Iterator[Result]:
         yield against_best("ls", race(calls, 7), 4)
         for name, *rest in map(str.split, ("ls", "ls p --limit 20", "get p k7", "info")):
             calls = {
-                own: lambda p=path, n=name, r=rest: run_quietly(*TQLITE, n, p, *r)
-                for own, path in ((OURS, million), ("on ten samples", ten))
+                contender: lambda p=path, n=name, r=rest: run_quietly(*TQLITE, n, p, *r)
+                for contender, path in ((OURS, million), ("on ten samples", ten))
             }
             yield against_best(
                 f"{' '.join([name, *rest])}, on a million samples", race(calls, 5), 0.5

@@ -89,7 +89,11 @@ def _epochs(
         calls = {OURS: lambda: consume(ours())}
         for peer, take in {MEMORY: in_memory(corpus), **takes}.items():
             calls[peer] = lambda take=take: consume(map(take, corpus.shuffled()))
-        slow = {own: calls.pop(own) for own in ("Lance", "litdata") if own in calls}
+        slow = {
+            contender: calls.pop(contender)
+            for contender in ("Lance", "litdata")
+            if contender in calls
+        }
         times = race(calls, 7, expected=expected) | race(slow, 1, expected=expected, warm_up=False)
         yield with_rate(against_best(name, times, target, (MEMORY,)), len(corpus))
         opening = race({OURS: lambda: store.dataset("p", batch_size=BATCH, shuffle=True)}, 3)
@@ -114,11 +118,13 @@ def _variants(
             "as single samples": store.dataset("p", shuffle=True),
         }
     times = race(
-        {own: functools.partial(consume, way) for own, way in ways.items()}, 3, expected=expected
+        {contender: functools.partial(consume, way) for contender, way in ways.items()},
+        3,
+        expected=expected,
     )
     plain = times.pop("the plain dataset")
-    for own, seconds in times.items():
-        result = Result(f"the same, {own}", seconds, "the plain dataset", plain)
+    for contender, seconds in times.items():
+        result = Result(f"the same, {contender}", seconds, "the plain dataset", plain)
         yield with_rate(result, len(corpus))
 
 

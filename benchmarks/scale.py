@@ -33,8 +33,8 @@ def _keys(folder: str) -> Iterator[Result]:
     os.sync()
     rng, asked = random.Random(0), []
 
-    def choose(own: str, rows: int, scattered: bool) -> None:
-        prefixes, prefix = stores[own][1], rng.choice(stores[own][1])
+    def choose(contender: str, rows: int, scattered: bool) -> None:
+        prefixes, prefix = stores[contender][1], rng.choice(stores[contender][1])
         asked[:] = [
             f"{rng.choice(prefixes)}{rng.randrange(1000)}" if scattered else f"{prefix}{n}"
             for n in range(rows)
@@ -46,22 +46,22 @@ def _keys(folder: str) -> Iterator[Result]:
         ("gather 256", 256, True),
     ):
         calls = {
-            own: lambda s=store: checksum(s.kv_batch_get(asked, "p"))
-            for own, (store, _) in stores.items()
+            contender: lambda s=store: checksum(s.kv_batch_get(asked, "p"))
+            for contender, (store, _) in stores.items()
         }
         times = race(
             calls,
             9,
             repeat=100,
-            before=lambda own, r=rows, s=scattered: choose(own, r, s),
+            before=lambda contender, r=rows, s=scattered: choose(contender, r, s),
             expected=4 * rows,
         )
         yield against_best(f"10 million keys: {name}", times, 0.5)
     for rows in (1, 256):
         data = workloads.dense(rows, 1, 4)
         calls = {
-            own: lambda s=store, d=data: s.kv_batch_put(new_keys(len(d)), "p", d)
-            for own, (store, _) in stores.items()
+            contender: lambda s=store, d=data: s.kv_batch_put(new_keys(len(d)), "p", d)
+            for contender, (store, _) in stores.items()
         }
         yield against_best(f"10 million keys: put {rows}", race(calls, 9, repeat=20), 0.5)
     for store, _ in stores.values():

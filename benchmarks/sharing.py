@@ -37,14 +37,15 @@ def _group(modules: dict[str, Any], folder: str, name: str, column: Column) -> R
     batch, keys = rollouts(GROUP), new_keys(GROUP)
     plain = PlainWriter(folder, 4 * PIXELS[0] * PIXELS[1])
 
-    def with_new_pixels(own: str) -> None:
-        if own != DISK:
-            if keys[0] in modules[own].kv_list().get("p", {}):
-                modules[own].kv_clear(keys, "p")
+    def with_new_pixels(contender: str) -> None:
+        if contender != DISK:
+            if keys[0] in modules[contender].kv_list().get("p", {}):
+                modules[contender].kv_clear(keys, "p")
             batch["image"] = column(torch.rand(PIXELS))
 
     calls = {
-        own: functools.partial(tq.kv_batch_put, keys, "p", batch) for own, tq in modules.items()
+        contender: functools.partial(tq.kv_batch_put, keys, "p", batch)
+        for contender, tq in modules.items()
     }
     times = race(calls | {DISK: plain}, 9, before=with_new_pixels)
     return against_best(f"16 rollouts that share 10 MB: {name}", times, 4, (DISK,))
@@ -55,9 +56,9 @@ def _nothing_to_share(folder: str, name: str, make: Callable[[], Any]) -> Result
     made: list[Any] = []
     looking = staging._Writer._without_repeats
 
-    def prepare(own: str) -> None:
+    def prepare(contender: str) -> None:
         made[:] = new_keys(len(column := make())), {"x": column}
-        staging._Writer._without_repeats = looking if own == OURS else _without_looking
+        staging._Writer._without_repeats = looking if contender == OURS else _without_looking
 
     def put() -> None:
         store.kv_batch_put(made[0], "p", made[1])

@@ -39,14 +39,17 @@ def _reads(
     rows = random.Random(0).sample(range(len(keys)), 256)
     asked = [keys[row] for row in rows]
     calls = {
-        own: lambda s=store: checksum(s.kv_batch_get(asked, "p")) for own, store in stores.items()
+        contender: lambda s=store: checksum(s.kv_batch_get(asked, "p"))
+        for contender, store in stores.items()
     }
     yield against_best(
         f"{name}: gather 256 rows", race(calls, 9, repeat=5, expected=checksum(tokens[rows])), None
     )
     calls = {
-        own: functools.partial(consume, store.dataset("p", keys=keys, batch_size=256, shuffle=True))
-        for own, store in stores.items()
+        contender: functools.partial(
+            consume, store.dataset("p", keys=keys, batch_size=256, shuffle=True)
+        )
+        for contender, store in stores.items()
     }
     yield against_best(
         f"{name}: an epoch of 4,096 rows", race(calls, 9, expected=checksum(tokens)), None
@@ -62,8 +65,8 @@ def run() -> Iterator[Result]:
     ):
         stores = {OURS: packed, PLAIN: plain}
         calls = {
-            own: lambda s=store: s.kv_batch_put(keys, "p", {"ids": tokens})
-            for own, store in stores.items()
+            contender: lambda s=store: s.kv_batch_put(keys, "p", {"ids": tokens})
+            for contender, store in stores.items()
         }
         yield against_best("compressed: put 4,096 rows", race(calls, 7), None)
         yield Result(
@@ -122,6 +125,8 @@ def run() -> Iterator[Result]:
             {OURS: plain.compact, DISK: disk},
             2,
             warm_up=False,
-            before=lambda own: disk.rewind() if own == DISK else plain.kv_clear(refill()[::3], "p"),
+            before=lambda contender: (
+                disk.rewind() if contender == DISK else plain.kv_clear(refill()[::3], "p")
+            ),
         )
         yield against_best("compact 500 MB, a third dead", times, None)

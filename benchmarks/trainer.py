@@ -1,6 +1,7 @@
 """A verl-shaped training step and task queues, beside TransferQueue."""
 
 import asyncio
+import functools
 import importlib
 import multiprocessing
 import statistics
@@ -34,16 +35,17 @@ def _start_worker(name: str) -> None:
     _worker["tq"] = importlib.import_module(name)
     _worker["tq"].init()
     torch.manual_seed(0)
-    made = [
-        workloads.rollouts(1) for _ in range(ROLLOUTS)
-    ]  # verl stacks a lone row into a dense tensor.
-    _worker["rollouts"] = [
-        TensorDict(
-            {n: v.values()[None] if getattr(v, "is_nested", False) else v for n, v in one.items()},
-            [1],
-        )
-        for one in made
-    ]
+    _worker["rollouts"] = [_lone_rollout() for _ in range(ROLLOUTS)]
+    _worker["loop"] = asyncio.new_event_loop()
+
+
+def _lone_rollout() -> TensorDict:
+    """verl stacks a lone row into a dense tensor."""
+    fields = dict(workloads.rollouts(1).items())
+    for name, value in fields.items():
+        if getattr(value, "is_nested", False):
+            fields[name] = value.values()[None]
+    return TensorDict(fields, [1])
 
 
 def _generate(prompts: list[str]) -> int:
@@ -62,9 +64,7 @@ def _generate(prompts: list[str]) -> int:
     async def answer_all() -> None:
         await asyncio.gather(*map(answer, prompts))
 
-    loop = _worker.setdefault("loop", None) or asyncio.new_event_loop()
-    _worker["loop"] = loop
-    loop.run_until_complete(answer_all())
+    _worker["loop"].run_until_complete(answer_all())
     return len(prompts) * sum(map(checksum, _worker["rollouts"]))
 
 
@@ -78,9 +78,8 @@ def _step(tq: Any, pool: ProcessPoolExecutor) -> bool:
                 job.result()
         time.sleep(0.1)
     keys = [f"{prompt}_{n}" for prompt in prompts for n in range(ROLLOUTS)]
-    right = checksum(tq.kv_batch_get(keys, "train")) == sum(job.result() for job in jobs) % (
-        1 << 32
-    )
+    expected = sum(job.result() for job in jobs) % (1 << 32)
+    right = checksum(tq.kv_batch_get(keys, "train")) == expected
     for name in ("old_log_probs", "advantages", "log_probs"):
         data = tq.kv_batch_get(keys, "train", ["input_ids", "log_probs"])
         checksum(data)
@@ -137,17 +136,17 @@ def run() -> Iterator[Result]:
         with both(folder) as modules:
             spawn = multiprocessing.get_context("spawn")
             pools = {
-                own: ProcessPoolExecutor(WORKERS, spawn, _start_worker, (module.__name__,))
-                for own, module in modules.items()
+                contender: ProcessPoolExecutor(WORKERS, spawn, _start_worker, (module.__name__,))
+                for contender, module in modules.items()
             }
-            steps = {own: lambda own=own: _step(modules[own], pools[own]) for own in modules}
+            steps = {name: functools.partial(_step, modules[name], pools[name]) for name in modules}
             yield against_best("a verl-shaped step", race(steps, 3, expected=True), 10)
             for pool in pools.values():
                 pool.shutdown()
             data = workloads.dense(256, 4, 128)
             consumers = {
-                own: _consumer(module.get_client(), "queue", data, 40)
-                for own, module in modules.items()
+                contender: _consumer(module.get_client(), "queue", data, 40)
+                for contender, module in modules.items()
             }
             yield against_best(
                 "get_meta and get_data, 256 samples",

@@ -60,21 +60,21 @@ def tags(rows: int) -> list[dict[str, Any]]:
     return [{"status": "success", "step": n // 64, "seq_len": 100 + n % 900} for n in range(rows)]
 
 
-def _leaves(value: Any, found: list[Any]) -> list[Any]:
+def _leaves(value: Any, leaves: list[Any]) -> list[Any]:
     if type(value) is NestedTensor:
-        found.append(value._values.numpy())  # The public `values()` costs more than a small get.
+        leaves.append(value._values.numpy())  # The public `values()` costs more than a small get.
     elif isinstance(value, torch.Tensor):
-        found.append((value.values() if value.is_nested else value).numpy())
+        leaves.append((value.values() if value.is_nested else value).numpy())
     elif isinstance(value, str):
-        found.append(np.frombuffer(value.encode(), np.uint8))
+        leaves.append(np.frombuffer(value.encode(), np.uint8))
     elif isinstance(value, np.ndarray):
-        found.append(value)
+        leaves.append(value)
     else:
         items = value.tolist() if type(value) is NonTensorStack else value
         items = items if type(items) is list else [inner for _, inner in items.items()]
         for item in ["".join(items)] if isinstance(items[0], str) else items:
-            _leaves(item, found)
-    return found
+            _leaves(item, leaves)
+    return leaves
 
 
 def size_of(batch: Any) -> int:
