@@ -1,5 +1,6 @@
 """Waiting for other processes, by watching the catalog's commit counter and who holds claims."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -73,8 +74,6 @@ async def until_async(
     handle: Handle, look: Callable[[], Awaitable[T | None]], timeout: float | None, what: str
 ) -> T:
     """As `until`. A waiter holds no thread between looks, and stops when it is cancelled."""
-    import asyncio
-
     wait = _Wait(handle, timeout, what)
     while True:
         # Reading the counter takes microseconds, unless another thread is in a transaction.
