@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from tqlite.catalog import reads, sharing
 from tqlite.catalog.connection import Database
 from tqlite.catalog.tables import KEPT
 from tqlite.errors import DiskError
 from tqlite.values.batch import ID_MASK, Batch
-from tqlite.values.extents import uniform
 from tqlite.values.schema import Schema
 
 
@@ -37,15 +34,7 @@ class Ledger:
             if not schema.fields:
                 continue
             total[2] += sign * schema.packing.raw_bytes(matrix, schema.itemsizes)
-            extents = schema.packing.of_all_fields(matrix)
-            segments = extents.segments
-            if uniform(segments):
-                sums = [(int(segments[0]), int(extents.sizes.sum()))]
-            else:
-                distinct, positions = np.unique(segments, return_inverse=True)
-                weights = np.bincount(positions, extents.sizes).astype(np.int64)
-                sums = list(zip(distinct.tolist(), weights.tolist(), strict=True))
-            for segment, size in sums:
+            for segment, size in schema.packing.stored_bytes(matrix):
                 self._live[segment] = self._live.get(segment, 0) + sign * size
                 total[1] += sign * size
 

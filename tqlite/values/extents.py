@@ -29,6 +29,10 @@ _SEGMENT_MASK = (1 << 30) - 1
 MISFIT = "the catalog is damaged: a row does not fit its schema"
 
 
+def _segment(head: Any) -> Any:
+    return head >> _CHECKSUM_BITS & _SEGMENT_MASK
+
+
 class Extents:
     """Those of one field, dtype and number of dimensions, in some samples."""
 
@@ -69,7 +73,7 @@ class Extents:
 
     @property
     def segments(self) -> Ints:
-        return self._words[:, _HEAD] >> _CHECKSUM_BITS & _SEGMENT_MASK
+        return _segment(self._words[:, _HEAD])
 
     @property
     def checksums(self) -> Ints:
@@ -100,8 +104,8 @@ class Extents:
         """Segment, offset, stored size, raw size and checksum, for a loop over a few."""
         each = []
         for head, offset, size, *shape in self._words.tolist():
-            segment = head >> _CHECKSUM_BITS & _SEGMENT_MASK
-            each.append((segment, offset, size, math.prod(shape) * itemsize, head & _CHECKSUM_MASK))
+            raw_size = math.prod(shape) * itemsize
+            each.append((_segment(head), offset, size, raw_size, head & _CHECKSUM_MASK))
         return each
 
     def places(self) -> list[tuple[int, int]]:
@@ -185,9 +189,18 @@ class Packing:
         """A view, so changing it changes the matrix."""
         return Extents(matrix[:, self._places[field]])
 
-    def of_all_fields(self, matrix: Ints) -> Extents:
-        """Sample by sample, and without their shapes."""
-        return Extents(matrix.take(self._without_shapes, 1).reshape(-1, _SHAPE))
+    def stored_bytes(self, matrix: Ints) -> Iterable[tuple[int, int]]:
+        """Pairs of a segment and a number of bytes in it, which add up to all the values."""
+        if len(matrix) == 1:
+            [words] = matrix.tolist()
+            return [(_segment(words[at][_HEAD]), words[at][_SIZE]) for at in self._places]
+        extents = Extents(matrix.take(self._without_shapes, 1).reshape(-1, _SHAPE))
+        segments = extents.segments
+        if uniform(segments):
+            return [(int(segments[0]), int(extents.sizes.sum()))]
+        distinct, positions = np.unique(segments, return_inverse=True)
+        sizes = np.bincount(positions, extents.sizes).astype(np.int64)
+        return zip(distinct.tolist(), sizes.tolist(), strict=True)
 
     def raw_bytes(self, matrix: Ints, itemsizes: Sequence[int]) -> int:
         """The size of all the values, before any compression."""
