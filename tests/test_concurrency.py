@@ -14,6 +14,7 @@ import torch
 from support import FORK, Child, column, contents, in_child, jagged, rows, same
 
 import tqlite
+from tqlite import crashpoints
 from tqlite.catalog import reads
 from tqlite.disk import files, forks
 
@@ -146,8 +147,10 @@ def test_sixteen_processes_create_one_store(tmp_path):
 
 
 def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypatch):
-    syncs, sync = [], files.sync
-    monkeypatch.setattr(files, "sync", lambda fd: (syncs.append(fd), sync(fd)))
+    steps, sync, write = [], files.sync, files.write
+    monkeypatch.setattr(files, "sync", lambda fd: (sync(fd), steps.append("sync")))
+    monkeypatch.setattr(files, "write", lambda *args: (write(*args), steps.append("write")))
+    monkeypatch.setattr(crashpoints, "hook", lambda at: at == "commit:before" and steps.append(at))
 
     async def main():
         puts = [
@@ -159,7 +162,8 @@ def test_concurrent_async_puts_share_their_syncs_and_fail_alone(store, monkeypat
     results = asyncio.run(main())
     assert isinstance(results.pop(7), tqlite.PickleNotAllowedError)
     assert [meta.tags for meta in results] == [[{"n": n}] for n in range(200) if n != 7]
-    assert len(syncs) < 10
+    assert 0 < steps.count("write") <= steps.count("sync") < 10
+    assert "write commit" not in " ".join(steps)
     assert len(store.kv_list()["p"]) == 199
 
 
