@@ -14,7 +14,6 @@ from tqlite.values.extents import NARROW_SUM, Data, Extents, Ints
 from tqlite.values.sums import NARROW
 
 _UNKNOWN = 1 << 40  # No checksum is as large.
-_SHORT = 16 << 10  # Longer rows are copied in threads, and are best checked there.
 
 
 class Parts(NamedTuple):
@@ -61,7 +60,7 @@ class DirectRows:
                 raise
             done += len(extents)
             if starts is None:
-                stored_sums.append(_narrowed(extents.checksums, sizes))
+                stored_sums.append(_narrowed(extents.checksums))
         return cls(located, int(sizes[0]), stored_sums)
 
     def copy(self, positions: Ints, sizes: Ints | None) -> Data | None:
@@ -84,10 +83,9 @@ class DirectRows:
             self._sums[positions] = checksums.of_values([data], sizes.tolist())
 
 
-def _narrowed(stored: Ints, sizes: Ints) -> Array:
+def _narrowed(stored: Ints) -> Array:
     """Narrow sums alone take half the memory, and are compared sooner."""
-    narrow = sizes.max() <= _SHORT and checksums.are_narrow(stored)
-    return stored.astype(NARROW) if narrow else stored
+    return stored.astype(NARROW) if checksums.are_narrow(stored) else stored
 
 
 def _widened(sums: Array) -> Ints:

@@ -241,7 +241,7 @@ def joined(
     if total < arena.SMALLEST:
         return np.frombuffer(bytearray().join(parts), np.uint8)
     out, block = arena.borrow(total)
-    if total < _LARGE or total < _WIDEST_WINDOW * len(parts):  # Threads would fight over the GIL.
+    if total < _LARGE or total < _CACHED * len(parts):  # Threads would fight over the GIL.
         step = max(1, _CACHED * len(parts) // total)
         for at in range(0, len(parts), step):
             # A join overlaps its rows' cache misses, which pays for copying the result again.
