@@ -9,7 +9,7 @@ import importlib
 import pathlib
 import re
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The stub, which type checkers read, is the one list of public names.
 _stub = pathlib.Path(__file__).with_suffix(".pyi").read_text()
