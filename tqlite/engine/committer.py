@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from tqlite import crashpoints
@@ -134,16 +134,16 @@ class Committer:
 
     def _commit(self, group: list[_Pending]) -> None:
         durable = any(pending.durable for pending in group)
+        lease = _covering(pending.lease for pending in group)
         wanted: list[_Pending] = []
 
         def sync_values() -> None:
             if durable:
-                for pending in group:
-                    sync(pending.lease)
+                sync(lease)
 
         def change(changes: Changes) -> list[Batch]:
+            record(changes, lease, synced=durable)
             for pending in group:
-                record(changes, pending.lease, synced=durable)
                 if pending.call.decide_to_commit():
                     wanted.append(pending)
                 else:
@@ -163,7 +163,7 @@ class Committer:
                 self._lead([pending])
             return
         except OSError:
-            for segment in chain.from_iterable(pending.lease for pending in group):
+            for segment in lease:
                 segment.retired = True
             raise
         for pending, outcome in zip(wanted, outcomes, strict=True):
@@ -196,6 +196,15 @@ class Committer:
                 return engine.commit(change, durable=durable)
         finally:
             engine.appender.release(lease, used=all_written)
+
+
+def _covering(leases: Iterable[Lease]) -> Lease:
+    """The furthest end in each of their segments."""
+    ends = Lease()
+    for lease in leases:
+        for segment, end in lease.items():
+            ends[segment] = max(end, ends.get(segment, 0))
+    return ends
 
 
 def _combinable(group: list[_Pending]) -> Iterator[list[_Pending]]:
