@@ -72,7 +72,7 @@ class Committer:
         callers = [_Pending(durable, put.terms, put.call or call) for put in puts]
         try:
             if len(puts) == 1:
-                self._stage(puts[0], callers[0], alone=True)
+                self._stage(puts[0], callers[0], begins_sync=True)
             else:
                 self._stage_many(puts, callers)
             self._queue.extend(pending for pending in callers if pending.outcome is None)
@@ -87,9 +87,10 @@ class Committer:
                 pending.outcome = None  # An error would be a cycle.
                 engine.appender.release(pending.lease, used=pending.seen is not None)
 
-    def _stage(self, put: Put, pending: _Pending, *, alone: bool = False) -> None:
+    def _stage(self, put: Put, pending: _Pending, *, begins_sync: bool = False) -> None:
         try:
-            staged = stage(self._engine, put, pending.lease, pending.durable, alone=alone)
+            lease, durable = pending.lease, pending.durable
+            staged = stage(self._engine, put, lease, durable, begins_sync=begins_sync)
             pending.batch, pending.seen, pending.terms, pending.size = staged
         except Exception as error:  # Handed to the caller that it belongs to.
             pending.outcome = error
@@ -177,7 +178,7 @@ class Committer:
         try:
             with tempfile.SpooledTemporaryFile(8 << 20, dir=engine.path) as spool:
                 for put in calls.made_by_caller(map(Put.begun, puts)):
-                    batch, seen, terms, _ = stage(engine, put, lease, durable)
+                    batch, seen, terms, _ = stage(engine, put, lease, durable, begins_sync=True)
                     pickle.dump((batch.undecoded(), seen, terms), spool)
                     sizes.append(len(batch))
                 all_written = True

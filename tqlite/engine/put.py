@@ -18,7 +18,7 @@ from tqlite.values.tags import Tag
 MAX_FIELDS = 4096
 BLOCK_BYTES = 16 << 20  # What must be converted or compressed is, this much at a time.
 _LARGE_OBJECT = 1 << 20
-_SMALL_PUT = 256 << 10
+_MOST_JOINED = 256 << 10  # Bytes. A larger put is written by itself.
 ABSENT = object()  # In place of a value, for a row that lacks the field.
 
 
@@ -91,7 +91,8 @@ class Put(NamedTuple):
         sizes = [size for block in self.blocks for size in block.sizes]
         if len(sizes) < len(self.keys) * len(self.blocks):  # Its rows differ in their fields.
             return None
-        if sum(sizes) > _SMALL_PUT or max(sizes, default=0) > checksums.LARGE:
+        may_repeat = max(sizes, default=0) > checksums.LARGE  # That would change its terms.
+        if may_repeat or sum(sizes) > _MOST_JOINED:
             return None
         fields = tuple((block.field, block.ragged) for block in self.blocks)
         return self.partition, self.tags is None, fields

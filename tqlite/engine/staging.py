@@ -42,15 +42,15 @@ class Staged(NamedTuple):
     size: int  # Of the values that it has written.
 
 
-def stage(engine: "Engine", put: Put, lease: Lease, durable: bool, *, alone: bool = True) -> Staged:
-    """A put that is `alone` shares its sync with no others, and so begins it at once."""
+def stage(engine: "Engine", put: Put, lease: Lease, durable: bool, *, begins_sync: bool) -> Staged:
+    """With `begins_sync`, a helper starts to sync its values as soon as they are written."""
     count = len(put.keys)
     texts = [tag_codec.EMPTY] * count if put.tags is None else tag_codec.encode(put.tags)
     writer, seen = _Writer(engine, put, lease, durable), Seen()
     for block in put.blocks:
         observe(seen, block.field, block.dims, block.ragged)
         writer.add(block)
-    writer.append(begins_sync=alone)
+    writer.append(begins_sync=begins_sync)
     crashpoints.reached("put:written")
     terms, written = put.terms, writer.written
     if writer.repeats:
