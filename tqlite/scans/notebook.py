@@ -31,7 +31,8 @@ def _table(caption: str, rows: Sequence[Mapping[str, str]], most: int) -> str:
         return "<tr>" + "".join(f"<{kind}>{html.escape(cell)}</{kind}>" for cell in cells) + "</tr>"
 
     names = list(dict.fromkeys(name for row in rows[:most] for name in row))
-    headings, more = names[:_MOST_COLUMNS], ["…"] if len(names) > _MOST_COLUMNS else []
+    headings = names[:_MOST_COLUMNS]
+    more = ["…"] if len(names) > _MOST_COLUMNS else []
     lines = [line("td", [*(row.get(name, "") for name in headings), *more]) for row in rows[:most]]
     if len(rows) > most:
         lines.append(line("td", ["…"] * len(headings + more)))

@@ -286,9 +286,8 @@ def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> I
     small = (ends[-1] - starts[0]) * step <= BLOCK_BYTES
     for part in [slice(0, len(sizes))] if small else slices(np.array(sizes), BLOCK_BYTES):
         first, last = starts[part.start], ends[part.stop - 1]
-        elements = (
-            values if last - first == values.shape[0] else values[first:last]
-        )  # Slicing is slow.
+        is_all = last - first == values.shape[0]  # Slicing is slow.
+        elements = values if is_all else values[first:last]
         data = as_array(elements).ravel().view(_BYTE)
         dims = [lengths[part], *([length] * (part.stop - part.start) for length in rest)]
         yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)
