@@ -316,7 +316,7 @@ def test_a_cancelled_get_meta_consumes_nothing(path, sampler):
                 meta = await asyncio.wait_for(
                     client.async_get_meta(*asked()), 1e-4 + n % 100 * 3e-5
                 )
-            except asyncio.TimeoutError:
+            except TimeoutError:
                 cancelled += 1
                 continue
             if not meta:

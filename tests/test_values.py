@@ -81,7 +81,7 @@ PARIS = zoneinfo.ZoneInfo("Europe/Paris")
 EVERYDAY = [
     datetime.date(2020, 1, 2),
     datetime.time(1, 2, 3, 4, datetime.timezone(datetime.timedelta(hours=-3), "name")),
-    datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc),
+    datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC),
     datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=PARIS),
     datetime.timedelta(-1, 2, 3),
     uuid.UUID(int=7),

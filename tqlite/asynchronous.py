@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 from tqlite.disk import threads
 from tqlite.disk.calls import Call
@@ -16,15 +16,12 @@ from tqlite.engine.engine import Handle
 from tqlite.engine.put import Put
 from tqlite.values.batch import Batch
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _PUTS_A_COMMIT = 512
 
 _lines: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line]" = weakref.WeakKeyDictionary()
 
 
-def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
+def after_callers_streams[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For another thread, which has other CUDA streams: first let this thread's finish their work,
     or a tensor would be copied before it is computed. The default stream is the same in all."""
     torch = sys.modules.get("torch")
@@ -45,7 +42,7 @@ def after_callers_streams(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-async def in_thread(work: Callable[[], T], call: Call) -> T:
+async def in_thread[T](work: Callable[[], T], call: Call) -> T:
     """Cancelling this cancels the call, so that it cannot commit over a later one."""
     try:
         return await asyncio.to_thread(call.run, work)
@@ -59,7 +56,9 @@ async def to_its_end(work: Callable[[], object]) -> None:
     await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, work))
 
 
-def twin(function: Callable[P, T], *, writes: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+def twin[**P, T](
+    function: Callable[P, T], *, writes: bool = False
+) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         work = functools.partial(function, *args, **kwargs)
         if writes:

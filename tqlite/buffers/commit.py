@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from tqlite.values import names
 from tqlite.values.batch import Batch
 from tqlite.values.extents import Ints
 from tqlite.values.schema import Field
-
-T = TypeVar("T")
 
 _ROWS_A_PUT = 1 << 14
 _DEFAULT_KEYS = "rows are keyed by their number, so to commit them again, pass keys="
@@ -61,7 +59,7 @@ def commit(
         return Put.checked(some_keys, fields.partition, some_tags, any_object, blocks, terms)
 
     @calls.shielded
-    def then_done(work: Callable[[], T]) -> T:
+    def then_done[T](work: Callable[[], T]) -> T:
         result = work()
         done()
         return result

@@ -15,14 +15,12 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tqlite.catalog import tables
 from tqlite.catalog.anchor import Anchor
 from tqlite.disk import byte_locks, calls, files, forks, prefetch
 from tqlite.errors import DamagedError, DiskError, ReadOnlyError, TqliteError
-
-T = TypeVar("T")
 
 WRITE, READ, FROZEN, COPY = "mode=rw", "mode=ro&readonly_shm=1", "immutable=1", "copy"
 SIDE_FILES = ("-wal", "-shm")
@@ -100,7 +98,7 @@ def create(
 
 
 @calls.shielded
-def in_sqlite(path: str, work: Callable[..., T], *args: Any) -> T:
+def in_sqlite[T](path: str, work: Callable[..., T], *args: Any) -> T:
     """All use of SQLite goes through here. `path` is what an error is said to be about."""
     try:
         return forks.using_sqlite(work, *args)
@@ -149,16 +147,16 @@ class Connection:
         """Whether what it has read since this was last asked can be trusted."""
         return not self.closed and (self._anchor is None or self._anchor.held())
 
-    def read(self, query: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def read[T](self, query: Callable[..., T], args: tuple[Any, ...]) -> T:
         return self._run("BEGIN", query, args)
 
-    def write(self, change: Callable[[Database], T], durable: bool) -> T:
+    def write[T](self, change: Callable[[Database], T], durable: bool) -> T:
         if durable != self._durable:
             self.db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
         return self._run("BEGIN IMMEDIATE", change, ())
 
-    def _run(self, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def _run[T](self, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         db = self.db
         try:
             db.execute(begin)

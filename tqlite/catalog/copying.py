@@ -5,14 +5,12 @@ import math
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tqlite.catalog import migration, reads, tables
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import Database, in_sqlite, passing_through, temporary_database
 from tqlite.catalog.tables import KEPT
-
-T = TypeVar("T")
 
 _SCRATCH = "$TMPDIR"
 
@@ -44,7 +42,7 @@ class Scratch:
         copy.run(_copy_tables, db, {KEPT, "undo"})
         return copy
 
-    def run(self, work: Callable[..., T], *args: Any) -> T:
+    def run[T](self, work: Callable[..., T], *args: Any) -> T:
         """Returns `work(db, *args)`."""
         return in_sqlite(_SCRATCH, work, self._db, *args)
 

@@ -9,13 +9,11 @@ import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from tqlite.catalog.connection import COPY, READ, CatalogFile, Connection, Database, in_sqlite
 from tqlite.disk import forks
 from tqlite.errors import TqliteError
-
-T = TypeVar("T")
 
 # What a read-only connection is told while a writer rebuilds the log's index.
 _PASSING = ("readonly database", "locked", "locking protocol", "unable to open")
@@ -36,7 +34,7 @@ class Catalog:
     def busy(self) -> bool:
         return self._shelf is None or self._shelf.empty()
 
-    def try_to_read(
+    def try_to_read[T](
         self, file: CatalogFile, query: Callable[..., T], args: tuple[Any, ...]
     ) -> tuple[T] | None:
         """As `read`, but in any thread, and None if anything at all is unusual."""
@@ -48,7 +46,7 @@ class Catalog:
         except (Empty, sqlite3.Error):
             return None
 
-    def _borrow_and_read(
+    def _borrow_and_read[T](
         self,
         shelf: "SimpleQueue[Connection]",
         file: CatalogFile,
@@ -63,7 +61,7 @@ class Catalog:
             if connection.closed or not connection.db.in_transaction:
                 shelf.put(connection)
 
-    def read(self, file: CatalogFile, query: Callable[..., T], *args: Any) -> T:
+    def read[T](self, file: CatalogFile, query: Callable[..., T], *args: Any) -> T:
         """Run `query(db, *args)` on one consistent state. It may be run more than once."""
 
         def read() -> T:
@@ -80,7 +78,7 @@ class Catalog:
 
         return in_sqlite(file.path, read)
 
-    def write(self, file: CatalogFile, change: Callable[[Database], T], *, durable: bool) -> T:
+    def write[T](self, file: CatalogFile, change: Callable[[Database], T], *, durable: bool) -> T:
         """Run and commit `change(db)`. The caller holds the commit lock.
 
         That lock spans the commit and the log's checkpoint, which SQLite before 3.51.3 needs in
@@ -92,7 +90,7 @@ class Catalog:
         """Empty the log, unless a reader needs it, and return free pages. Needs the commit lock."""
         in_sqlite(file.path, self._lend, file, lambda each: each.empty_log(vacuum))
 
-    def _lend(self, file: CatalogFile, work: Callable[[Connection], T]) -> T:
+    def _lend[T](self, file: CatalogFile, work: Callable[[Connection], T]) -> T:
         with self._lock:
             connection = self._from_shelf()
             if connection is None or connection.closed or connection.file != file:
@@ -115,7 +113,7 @@ class Catalog:
                     break
         return None
 
-    def disconnected(self, work: Callable[[], T]) -> T:
+    def disconnected[T](self, work: Callable[[], T]) -> T:
         """Do the work with the connection closed. The next use opens it again."""
 
         def apart() -> T:
@@ -132,7 +130,7 @@ class Catalog:
             connection.close()
 
 
-def _checked_read(
+def _checked_read[T](
     connection: Connection, query: Callable[..., T], args: tuple[Any, ...]
 ) -> tuple[T] | None:
     """None if it has to be read again."""

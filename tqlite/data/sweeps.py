@@ -45,7 +45,7 @@ def start(part: Part, world_size: int, among: int) -> Sweep | None:
     room, pieces = _room(world_size) // among, []
     for rows in compact.position_runs(len(part)):
         pieces.append(part.ranges(rows).in_pieces(SLACK))
-        if (room := room - pieces[-1].sizes.sum()) < 0:
+        if (room := room - int(pieces[-1].sizes.sum())) < 0:
             return None
     return Sweep(part.access.directory, Ranges.concatenated(pieces).in_pieces(0))
 

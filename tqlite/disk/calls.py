@@ -15,13 +15,10 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from tqlite.disk import collector, forks, threads
 from tqlite.errors import WaitTimeoutError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 log = logging.getLogger("tqlite")
 
@@ -60,13 +57,13 @@ class Call:
     def cancelled(self) -> bool:
         return not self._commits.get(None, True)
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         if _running.call is not None:
             return self._run_here(work)
         run = self._run_in_helper if forks.in_main_thread() else self._run_here
         return forks.stepping_aside(run, work)
 
-    def _run_here(self, work: Callable[[], T]) -> T:
+    def _run_here[T](self, work: Callable[[], T]) -> T:
         self._begun = True
         if self.cancelled:
             raise Cancelled
@@ -82,7 +79,7 @@ class Call:
             if outer is None:
                 collector.resume()
 
-    def _run_in_helper(self, work: Callable[[], T]) -> T:
+    def _run_in_helper[T](self, work: Callable[[], T]) -> T:
         job = self._job = threads.Job(functools.partial(self._run_here, work))
         try:
             return job.start().result()
@@ -94,7 +91,7 @@ class Call:
             raise
 
 
-def shielded(function: Callable[P, T]) -> Callable[P, T]:
+def shielded[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Make a function a call of its own, unless it is part of one."""
 
     @functools.wraps(function)
@@ -135,7 +132,7 @@ def _waiting_callers_job() -> threads.Job[Any] | None:
     return None if _running.call is None or forks.in_main_thread() else _running.call._job
 
 
-def made_by_caller(items: Iterable[T]) -> Iterator[T]:
+def made_by_caller[T](items: Iterable[T]) -> Iterator[T]:
     """Each item is made in the caller's thread, so no lock may be held meanwhile.
 
     That is for users' code, which may need the thread's CUDA stream or an import that it is in.

@@ -87,7 +87,7 @@ def _sums_and_weakness(data: Data, sizes: Ints, kind: Kind) -> Sums:
     block_sizes, blocks = sums.cut(counts, _BLOCK // words.itemsize)
     block_starts = sums.starts_of(block_sizes)
     measures = np.zeros((2, len(block_sizes)), kind.word)
-    totals = np.add.reduceat(words, block_starts, 0, kind.word, measures[0])
+    totals = np.add.reduceat(words, block_starts, 0, kind.word, out=measures[0])
     low = totals & kind.word.type(kind.low_bits)
     if np.count_nonzero(low) < len(low):
         filled = np.bitwise_or.reduceat(words, block_starts) != 0
@@ -162,7 +162,7 @@ class Check:
         def after_chunk(number: int) -> None:
             these = slice(firsts[number], firsts[number + 1])
             chunk = words[number * step : (number + 1) * step]
-            np.add.reduceat(chunk, within[these], 0, word, parts[these])
+            np.add.reduceat(chunk, within[these], 0, word, out=parts[these])
 
         self._totals = lambda: np.add.reduceat(parts, cuts.searchsorted(starts), 0, word)
         return after_chunk

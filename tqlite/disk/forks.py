@@ -12,9 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 log = logging.getLogger("tqlite")
 
@@ -54,7 +52,7 @@ def in_main_thread() -> bool:
     return threading.get_ident() == _main
 
 
-def using_sqlite(work: Callable[..., T], *args: Any) -> T:
+def using_sqlite[T](work: Callable[..., T], *args: Any) -> T:
     """`work` must not wait for a thread that has yet to come through here."""
     thread = threading.get_ident()
     if thread in _in_sqlite:
@@ -84,7 +82,7 @@ def _forks_of(thread: int) -> set[_Fork]:
     return {fork for fork in list(_forks) if fork[0] == thread}
 
 
-def stepping_aside(work: Callable[..., T], *args: Any) -> T:
+def stepping_aside[T](work: Callable[..., T], *args: Any) -> T:
     """For a handler or a finalizer, which may have interrupted this thread's own read or fork."""
     thread = threading.get_ident()
     reading = thread in _in_sqlite

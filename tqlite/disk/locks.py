@@ -11,16 +11,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
 
 from tqlite.disk import byte_locks, calls, forks, mutex
 from tqlite.disk.byte_locks import EXCLUSIVE, SHARED
 from tqlite.disk.files import Descriptor
 from tqlite.disk.mutex import Mutex
 from tqlite.errors import StoreNotFoundError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 MARKER = "tqlite.store"
 UNDER_RUN = "TQLITE_RUN"  # A variable that all descendants of `tqlite run` have.
@@ -60,7 +56,7 @@ def check_identity(directory: str, identity: Identity) -> None:
     )
 
 
-def _guarded(function: Callable[P, T]) -> Callable[P, T]:
+def _guarded[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     @calls.shielded
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

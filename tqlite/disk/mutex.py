@@ -5,14 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from tqlite.disk import byte_locks, calls, threads
 from tqlite.disk.byte_locks import EXCLUSIVE
 from tqlite.disk.files import Descriptor
 from tqlite.errors import UsageError
-
-T = TypeVar("T")
 
 log = logging.getLogger("tqlite")
 
@@ -27,7 +24,7 @@ class Mutex:
         self._holder: int | None = None
 
     @calls.shielded
-    def run(self, work: Callable[[], T], *, if_busy: Callable[[], T] | None = None) -> T:
+    def run[T](self, work: Callable[[], T], *, if_busy: Callable[[], T] | None = None) -> T:
         """Do the work under the lock. With `if_busy`, that runs in place of waiting for it."""
         file = self._file()
         if not self._try(file):

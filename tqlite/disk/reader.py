@@ -5,7 +5,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from tqlite.disk.guarded import GuardedSegments
 from tqlite.disk.memory import MappedSegments
 from tqlite.errors import DamagedError, SegmentMissingError
 from tqlite.values.extents import Data, Extents, Ints, split_bytes
-
-T = TypeVar("T")
 
 _MAX_MAPPINGS = 256
 _MAX_DESCRIPTORS = 32
@@ -168,7 +166,7 @@ class Reader:
             self.for_each(lambda read: self._pread(*read), sorted(reads, key=lambda read: read[0]))
         return out
 
-    def for_each(self, work: Callable[[Any], T], jobs: Sequence[Any]) -> list[T]:
+    def for_each[T](self, work: Callable[[Any], T], jobs: Sequence[Any]) -> list[T]:
         """For work that opens or measures files, each of which is a round trip on a shared disk."""
         if self.local or len(jobs) <= _FEW:
             return list(map(work, jobs))

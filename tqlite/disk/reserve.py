@@ -3,12 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TypeVar
 
 from tqlite.disk import files
 from tqlite.disk.appender import segment_limit
-
-T = TypeVar("T")
 
 _NAME = "reserve"
 _USUAL = 256 << 10
@@ -27,7 +24,7 @@ def keep(directory: str) -> None:
             files.allocate(path, size)
 
 
-def spending_if_need_be(
+def spending_if_need_be[T](
     directory: str,
     attempt: Callable[[], T],
     failure: type[OSError],

@@ -10,11 +10,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from tqlite.disk import forks
-
-T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 COUNT = min(_CORES, 8)  # More do not add memory bandwidth.
@@ -26,7 +24,7 @@ _idle: list["SimpleQueue[Job[Any]]"] = []  # The inboxes of the helpers that hav
 forks.in_child[forks.Stage.THREADS] = _idle.clear
 
 
-class Job(Generic[T]):
+class Job[T]:
     """Work for another thread, with one thread that waits for it."""
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -96,11 +94,13 @@ def _serve(inbox: "SimpleQueue[Job[Any]]") -> None:
         inbox.get().run(offer_again)
 
 
-def start(work: Callable[..., T], *args: Any) -> Job[T]:
+def start[T](work: Callable[..., T], *args: Any) -> Job[T]:
     return Job(functools.partial(work, *args)).start()
 
 
-def share(work: Callable[[Sequence[Any]], T], jobs: Sequence[Any], count: int = COUNT) -> list[T]:
+def share[T](
+    work: Callable[[Sequence[Any]], T], jobs: Sequence[Any], count: int = COUNT
+) -> list[T]:
     """Run `work` on `count` consecutive shares of `jobs`, the first of them in this thread.
 
     If that raises, the others finish unwatched, so a share must itself hold the memory it uses.

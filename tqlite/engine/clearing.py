@@ -5,7 +5,7 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +22,9 @@ from tqlite.values.expressions import Expression
 
 # `reads.by_keys` or `reads.by_ids`.
 Find = Callable[[Database, Partition, Any, str, reads.Parts], Batch]
-T = TypeVar("T")
 
 
-def remove(handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
+def remove[T](handle: Handle, removal: Callable[[Changes, reads.Parts], T]) -> T:
     """`removal` reads those parts of the rows that it removes.
 
     A damaged row may misstate its values, so that a segment that others use would seem dead.

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from tqlite import crashpoints
 from tqlite.catalog import reads
@@ -44,7 +44,6 @@ from tqlite.values import names
 from tqlite.values.batch import Batch
 from tqlite.values.objects import Pickling
 
-T = TypeVar("T")
 log = logging.getLogger("tqlite")
 
 _PATIENCE_AT_CLOSE = 1.0  # Seconds, for work that the next writer can do as well.
@@ -133,12 +132,12 @@ class Handle:
         engine.attach()
         return engine
 
-    def read(self, query: Callable[..., T], *args: Any) -> T:
+    def read[T](self, query: Callable[..., T], *args: Any) -> T:
         """Run `query(db, *args)` on one consistent state of the catalog."""
         return self.engine.read(query, *args)
 
     @calls.shielded
-    def write(
+    def write[T](
         self, change: Callable[[Changes], T], *, durable: bool | None = None, freeing: bool = False
     ) -> T:
         """Run and commit `change`. One that is `freeing` may spend the reserve of a full disk."""
@@ -282,7 +281,7 @@ class Engine:
             message = "%s has a writer on another host; reading what it published %.0f s ago"
             log.warning(message, self.path, age)
 
-    def read(self, query: Callable[..., T], *args: Any) -> T:
+    def read[T](self, query: Callable[..., T], *args: Any) -> T:
         self.check_open()
         if file := self.host.known_catalog():
             if answer := self.catalog.try_to_read(file, query, args):
@@ -290,7 +289,7 @@ class Engine:
         return self._read(query, *args)
 
     @calls.shielded
-    def _read(self, query: Callable[..., T], *args: Any) -> T:
+    def _read[T](self, query: Callable[..., T], *args: Any) -> T:
         file = None
         while True:
             self.check_open()
@@ -367,7 +366,7 @@ class Engine:
         if not self.host.writing:
             self._commit_lock().run(lambda: self.catalog.disconnected(self.host.declare_dead))
 
-    def commit(
+    def commit[T](
         self,
         change: Callable[[Changes], T],
         *,
@@ -393,7 +392,9 @@ class Engine:
 
         return self._commit_lock().run(locked, if_busy=when_busy)
 
-    def _commit(self, change: Callable[[Changes], T], durable: bool, *, settle: bool = True) -> T:
+    def _commit[T](
+        self, change: Callable[[Changes], T], durable: bool, *, settle: bool = True
+    ) -> T:
         self.check_open()
         file = self.host.writing
         if file is None:
@@ -421,7 +422,7 @@ class Engine:
         self.upkeep.emptied |= changes.ledger.emptied
         return result
 
-    def _making_room(self, attempt: Callable[[], T]) -> T:
+    def _making_room[T](self, attempt: Callable[[], T]) -> T:
         def empty_log() -> None:
             with contextlib.suppress(DiskError):
                 self._empty_log()

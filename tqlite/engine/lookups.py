@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -28,8 +28,6 @@ from tqlite.values.expressions import (
 from tqlite.values.extents import slices
 from tqlite.values.sample import as_numpy
 from tqlite.values.tags import Tag
-
-T = TypeVar("T")
 
 BYTES_AT_ONCE = 8 << 20
 
@@ -63,7 +61,7 @@ def goes_beyond_tags(expression: Expression, batch: Batch) -> bool:
     return not expression.roots.isdisjoint([*BUILT_IN, *batch.all_names()])
 
 
-def despite_compaction(handle: Handle, look: Callable[[], T]) -> T:
+def despite_compaction[T](handle: Handle, look: Callable[[], T]) -> T:
     """For what reads the catalog, and then may read values that have moved meanwhile."""
     try:
         return look()

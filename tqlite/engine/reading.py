@@ -1,7 +1,7 @@
 """Reading the values of a batch, with errors that say which value failed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tqlite.disk.memory import MappedSegments
 from tqlite.disk.reader import Reader
@@ -12,9 +12,8 @@ from tqlite.values.dtypes import RawTensor
 from tqlite.values.extents import Data, Ints, split_bytes
 from tqlite.values.names import shown
 
-T = TypeVar("T")
-Make = Callable[[Column, Data], T]
-Attempt = Callable[[Column, bool], T]  # At reading some rows, patiently or not.
+type Make[T] = Callable[[Column, Data], T]
+type Attempt[T] = Callable[[Column, bool], T]  # At reading some rows, patiently or not.
 Failure = DamagedError | PickleNotAllowedError
 
 _FEW = 4  # More objects are parsed sooner as one array.
@@ -38,7 +37,7 @@ class ValueReader:
         mapped = None if unmapped else reader.mapped()
         return cls(reader, batch.partition.name, batch.keys.__getitem__, mapped)
 
-    def read(self, column: Column, make: Make[T]) -> T:
+    def read[T](self, column: Column, make: Make[T]) -> T:
         """Read a column's bytes, and return what `make` makes of them."""
 
         def attempt(part: Column, patient: bool) -> T:
@@ -60,7 +59,7 @@ class ValueReader:
 
         return self._naming_failure(column, attempt)
 
-    def _naming_failure(self, column: Column, attempt: Attempt[T]) -> T:
+    def _naming_failure[T](self, column: Column, attempt: Attempt[T]) -> T:
         try:
             return attempt(column, True)
         except (DamagedError, PickleNotAllowedError) as error:

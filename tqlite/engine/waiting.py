@@ -4,15 +4,12 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from tqlite.catalog import claims, reads
 from tqlite.disk import threads
 from tqlite.engine import holders
 from tqlite.engine.engine import Handle
 from tqlite.errors import WaitTimeoutError
-
-T = TypeVar("T")
 
 _FIRST_POLL, _LAST_POLL = 0.0005, 0.005
 _REMOTE_POLL = 0.25
@@ -60,7 +57,7 @@ class _Wait:
         return False
 
 
-def until(handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str) -> T:
+def until[T](handle: Handle, look: Callable[[], T | None], timeout: float | None, what: str) -> T:
     """Call `look` now and after each change, until it returns something."""
     wait = _Wait(handle, timeout, what)
     wait.changed()
@@ -70,7 +67,7 @@ def until(handle: Handle, look: Callable[[], T | None], timeout: float | None, w
     return result
 
 
-async def until_async(
+async def until_async[T](
     handle: Handle, look: Callable[[], Awaitable[T | None]], timeout: float | None, what: str
 ) -> T:
     """As `until`. A waiter holds no thread between looks, and stops when it is cancelled."""

@@ -7,7 +7,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from tqlite import asynchronous
 from tqlite.catalog import claims, reads, tasks
@@ -22,9 +21,7 @@ from tqlite.errors import ClosedError
 from tqlite.queues import consumers, endings
 from tqlite.values.batch import Batch
 
-T = TypeVar("T")
-
-Deliver = Callable[[Batch | None], T | None]  # It returns None to go on waiting.
+type Deliver[T] = Callable[[Batch | None], T | None]  # It returns None to go on waiting.
 
 _LEAST_PATIENCE = 0.5  # Seconds for a lock, so that no timeout is too short for a busy store.
 
@@ -61,7 +58,7 @@ class Request(abc.ABC):
     def find_task(self, db: Database) -> Task:
         return tasks.find(db, reads.partition(db, self.partition), self.task)
 
-    def commit(self, change: Callable[[Changes], T]) -> T:
+    def commit[T](self, change: Callable[[Changes], T]) -> T:
         def after_previous(changes: Changes) -> T:
             claims.end(changes, self.previous, End.FINISHED)
             self.version = changes.version
@@ -109,7 +106,7 @@ class Request(abc.ABC):
                 self.commit(register)
         return batch
 
-    def _look(self, deliver: Deliver[T]) -> T | None:
+    def _look[T](self, deliver: Deliver[T]) -> T | None:
         # Not the commit lock: samplers and filters are users' code.
         return deliver(self.handle.writer().locks.tasks.run(self._attempt))
 
@@ -127,7 +124,7 @@ class Request(abc.ABC):
                 Call(math.inf).run(undo)
             consumers.forget([self.id])
 
-    def wait(self, deliver: Deliver[T], timeout: float | None, awaited: str) -> T:
+    def wait[T](self, deliver: Deliver[T], timeout: float | None, awaited: str) -> T:
         def look() -> T | None:
             return self._call().run(lambda: self._look(deliver))
 
@@ -140,7 +137,7 @@ class Request(abc.ABC):
             self.withdraw()
             raise
 
-    async def wait_async(self, deliver: Deliver[T], timeout: float | None, awaited: str) -> T:
+    async def wait_async[T](self, deliver: Deliver[T], timeout: float | None, awaited: str) -> T:
         async def look() -> T | None:
             return await asynchronous.in_thread(lambda: self._look(deliver), self._call())
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict, Unpack
 
 from tqlite import store as stores
 from tqlite.disk import calls, forks
@@ -19,9 +19,6 @@ from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brie
 from tqlite.queues import consumers
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue import config, settings
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 log = logging.getLogger("tqlite")
 
@@ -70,7 +67,7 @@ def init(
     conf: Mapping[str, Any] | None = None,
     *,
     path: StorePath | None = None,
-    **options: "Unpack[OpenOptions]",
+    **options: Unpack[OpenOptions],
 ) -> config.Config:
     """Open the store behind the module-level functions.
 

@@ -4,17 +4,13 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue.current import current_store, if_open
 
-P = ParamSpec("P")
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _presented(function: F, method: Callable[..., Any]) -> F:
+def _presented[F: Callable[..., Any]](function: F, method: Callable[..., Any]) -> F:
     functools.update_wrapper(function, method)
     function.__module__, function.__qualname__ = __name__, method.__name__
     signature = inspect.signature(method)
@@ -22,14 +18,14 @@ def _presented(function: F, method: Callable[..., Any]) -> F:
     return function
 
 
-def _sync(method: Callable[Concatenate[Store, P], T]) -> Callable[P, T]:
+def _sync[**P, T](method: Callable[Concatenate[Store, P], T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return method(current_store(), *args, **kwargs)
 
     return _presented(call, method)
 
 
-def _async(
+def _async[**P, T](
     method: Callable[Concatenate[Store, P], Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
