@@ -128,6 +128,8 @@ class Connection:
         self.closed = False
         _connections.add(weakref.ref(self, _connections.discard))
         try:
+            # Or the last to close would empty and remove the log, outside our commit lock.
+            self.db.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
             self.db.executescript(
                 "PRAGMA trusted_schema = OFF; PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
                 f"PRAGMA cache_size = {_CACHE_SIZE}; PRAGMA journal_size_limit = 8388608"
@@ -178,16 +180,8 @@ class Connection:
             self.db.execute("PRAGMA busy_timeout = 60000")
 
     def close(self) -> None:
-        """Without emptying and removing the log, as a last writer would outside our lock."""
-        was_open, self.closed = not self.closed, True
-        with contextlib.ExitStack() as stack:
-            # Another's lock keeps SQLite from that: the anchor's, or else a second connection's.
-            if was_open and self.file.mode == WRITE and self._anchor is None:
-                with contextlib.suppress(sqlite3.Error):
-                    witness = _connect(self.file.path, "mode=ro")
-                    stack.callback(witness.close)
-                    witness.execute("PRAGMA user_version").fetchall()
-            self.db.close()
+        self.closed = True
+        self.db.close()
         self._anchor = None
 
     def __del__(self) -> None:
