@@ -1,5 +1,7 @@
 """Async twins. The work is the sync function's, done in a thread."""
 
+__lazy_modules__ = ["asyncio"]
+
 import asyncio
 import collections
 import contextlib

@@ -109,12 +109,12 @@ class _Run:
     ) -> None:
         def report() -> None:
             earlier = _Run([]).totals()
-            with _Calling() as call:
+            with contextlib.closing(asyncio.Runner()) as runner:
                 while not self._over.wait(interval):
                     now = self.totals()
-                    call(on_interval, now.since(earlier).stats())
+                    _call(runner, on_interval, now.since(earlier).stats())
                     earlier = now
-                call(on_final, self.totals().stats())
+                _call(runner, on_final, self.totals().stats())
 
         self._threads.append(threading.Thread(target=report, name="tqlite-stats", daemon=True))
         self._threads[-1].start()
@@ -144,21 +144,14 @@ def _stop_at_exit() -> None:
         run.stop(_PATIENCE_AT_EXIT)
 
 
-class _Calling(contextlib.ExitStack):
-    """Calls users' callbacks. Async ones share an event loop, which lasts until this exits."""
-
-    _loop: asyncio.AbstractEventLoop | None = None
-
-    def __call__(self, callback: Callback, stats: LoaderStats) -> None:
-        try:
-            result = callback(stats)
-            if inspect.isawaitable(result):
-                if self._loop is None:
-                    self._loop = asyncio.new_event_loop()
-                    self.callback(self._loop.close)
-                self._loop.run_until_complete(result)
-        except Exception:  # A broken report must not stop the training.
-            log.exception("tqlite: a loader's callback failed")
+def _call(runner: asyncio.Runner, callback: Callback, stats: LoaderStats) -> None:
+    """The runner makes its event loop only if a callback is async."""
+    try:
+        result = callback(stats)
+        if inspect.isawaitable(result):
+            runner.get_loop().run_until_complete(result)
+    except Exception:  # A broken report must not stop the training.
+        log.exception("tqlite: a loader's callback failed")
 
 
 def _log_stats(stats: LoaderStats) -> None:

@@ -65,7 +65,7 @@ def _known_status() -> int | None:
             return status_of(sys.exc_info()[1])
         if module in _FORKERS and "code" in frame.f_locals:
             return FAILED if frame.f_locals["code"] else CLEAN
-    return None if libc.on_exit else status_of(getattr(sys, "last_value", None))
+    return None if libc.on_exit else status_of(getattr(sys, "last_exc", None))
 
 
 def write_status_to(fd: int) -> None:

@@ -158,7 +158,7 @@ class Prefetcher:
 
     def __init__(self, open_file: Opener) -> None:
         self._open_file, self._stopped = open_file, False
-        self._tasks: collections.deque[tuple[Fetch, int, list[tuple[int, int, int]]]]
+        self._tasks: collections.deque[tuple[Fetch, int, tuple[tuple[int, int, int], ...]]]
         self._tasks = collections.deque()
         self._readers: list[threads.Job[None]] = []
         self._scratch = np.empty(PIECE, np.uint8).data  # All readers write to it, and none reads.
@@ -166,10 +166,10 @@ class Prefetcher:
     def fetch(self, pieces: Ranges, in_a_row: int = 1) -> Fetch:
         """`pieces` are as `in_pieces` gives them. A reader takes at least `in_a_row` of them."""
         few_or_large = len(pieces.sizes) < 4 * READERS or pieces.sizes.mean() > PIECE / 16
-        most, tasks = max(in_a_row, 1 if few_or_large else _PIECES_A_TASK), []
+        most = max(in_a_row, 1 if few_or_large else _PIECES_A_TASK)
+        tasks = []
         for file, of_file in itertools.groupby(pieces.each(), lambda piece: piece[0]):
-            while task := list(itertools.islice(of_file, most)):
-                tasks.append((file, task))
+            tasks += [(file, task) for task in itertools.batched(of_file, most)]
         fetch = Fetch(self, len(tasks), int(pieces.sizes.sum()))
         self._tasks.extend([(fetch, *task) for task in tasks])
         self.start_readers()

@@ -63,8 +63,8 @@ def clear(
 
     def change(some: Sequence[Any], changes: Changes, parts: reads.Parts) -> int:
         partition, count = reads.partition(changes.db, name), 0
-        for at in range(0, len(some), reads.PAGE):
-            batch = find(changes.db, partition, some[at : at + reads.PAGE], LIVE, parts)
+        for page in itertools.batched(some, reads.PAGE):
+            batch = find(changes.db, partition, page, LIVE, parts)
             if unchanged_since is not None:
                 changed = changes.written_after(unchanged_since, batch.numbers)
                 batch = batch.where(number not in changed for number in batch.numbers)

@@ -1,5 +1,7 @@
 """Waiting for other processes, by watching the catalog's commit counter and who holds claims."""
 
+__lazy_modules__ = ["asyncio"]
+
 import asyncio
 import math
 import time

@@ -4,6 +4,8 @@ A program for TransferQueue never says that it is done with a batch. So its next
 task finishes the batch, and so does a clean exit. An uncaught exception gives it back.
 """
 
+__lazy_modules__ = ["asyncio"]
+
 import asyncio
 import contextlib
 import functools
@@ -20,7 +22,7 @@ from tqlite.engine.engine import Handle
 from tqlite.errors import TqliteError
 from tqlite.queues import endings
 
-Consumer = threading.Thread | asyncio.Task[Any]
+type Consumer = threading.Thread | asyncio.Task[Any]
 
 
 class _Held(NamedTuple):

@@ -1,6 +1,9 @@
 """One request for a batch, by `claim` or by `get_meta`: waiting for it, and taking it."""
 
 import abc
+
+__lazy_modules__ = ["asyncio"]
+
 import asyncio
 import contextlib
 import math

@@ -1,5 +1,6 @@
 """How each task stands. A claim whose holder is gone counts as the next request will find it."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
@@ -116,8 +117,8 @@ def _waiting_since(
     schemas = [used.schema for used in reads.live_usage(db, task.partition, needs.paths)]
     ids = [*offered_again, *tasks.unconsumed(db, task, schemas, -1)]
     parts = lookups.parts_for(db, task.partition, [test], _STAMPS._replace(keys=bool(test)))
-    for start in range(0, len(ids), reads.PAGE):
-        batch = reads.by_ids(db, task.partition, ids[start : start + reads.PAGE], parts=parts)
+    for page in itertools.batched(ids, reads.PAGE):
+        batch = reads.by_ids(db, task.partition, page, parts=parts)
         try:
             batch = lookups.matching(handle.engine.reader, batch, test)
         except InvalidInputError:  # The task's own claims raise this, and get nothing.

@@ -57,7 +57,7 @@ class Order(NamedTuple):
 def _pages_of(whole: Batch, order: list[int], partitions: dict[int, Partition]) -> Iterator[Batch]:
     """Those rows of a batch that may span partitions, in pages that do not."""
     for id, run in itertools.groupby(order, lambda at: whole.numbers[at] >> ID_BITS):
-        while positions := list(itertools.islice(run, reads.PAGE)):
+        for positions in itertools.batched(run, reads.PAGE):
             page = whole.take(positions)
             page.partition = partitions[id]
             yield page
