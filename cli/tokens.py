@@ -26,7 +26,9 @@ class Tokenizer:
         file = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
         is_local = os.path.exists(name)
         try:
-            self._loaded = loader.from_file(file) if is_local else loader.from_pretrained(name)
+            loaded = loader.from_file(file) if is_local else loader.from_pretrained(name)
+            # From tokenizers 1.0 on, only a compiled one decodes. transformers needs an older one.
+            self._loaded = loaded.compile() if hasattr(loaded, "compile") else loaded
             self._known = range(self._loaded.get_vocab_size())
         except Exception as error:  # The library raises bare Exceptions.
             raise click.ClickException(f"cannot load the tokenizer {name!r}: {error}") from None
