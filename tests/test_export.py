@@ -187,7 +187,7 @@ def test_users_own_files_however_they_were_saved(path, tmp_path, form):
         (b'{"id": 7}', "duplicate of line 1"),
         (b'{"id": 9, "grid": [[99999]]}', "int16"),
         (b'{"id": 9, "chat": ' + b"[" * 500 + b"]" * 500 + b"}", "nests"),
-        (b'{"id": ' + b"[" * 100000, "recursion"),
+        (b'{"id": ' + b"[" * 100000, "nests too deeply"),
     ],
     ids=range(8),
 )

@@ -30,6 +30,8 @@ def _bad(place: str, error: Exception) -> InvalidInputError:
         cause = f"not valid JSON ({error.msg} at column {error.colno})"
     elif isinstance(error, UnicodeDecodeError):
         cause = "it is not UTF-8; save the file as UTF-8"
+    elif isinstance(error, RecursionError):
+        cause = "it nests too deeply"
     return InvalidInputError(f"{place}: {cause}")
 
 
