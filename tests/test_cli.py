@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 from support import TQLITE, cli, cli_json, python
+from test_values import DTYPES
 from tokenizers import Tokenizer, models
 
 import tqlite
+from tqlite.values import dtypes
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\x9b\u202e\r$\\frac{$"
 
@@ -144,22 +146,31 @@ def test_get_shows_values_exactly_or_summarised(run, path):
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "bfloat16",
-        "float16",
-        "float8_e4m3fn",
-        "float8_e4m3fnuz",
-        "float8_e5m2",
-        "float8_e5m2fnuz",
-        "float8_e8m0fnu",
-    ],
-)
-def test_narrow_floats_show_the_values_that_torch_gives_them(store, path, name):
-    values = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name))
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_shows_the_numbers_that_torch_gives_it(store, path, tmp_path, dtype):
+    """Or its bits, if torch gives it none. An export brings either back."""
+    data = torch.arange(256).remainder(2 if dtype == torch.bool else 256).byte()
+    values = data.view(dtype)
     store.kv_put("k", "p", {"x": values})
-    assert repr(cli_json("get", path, "p", "k")[0]["fields"]["x"]) == repr(values.float().tolist())
+    try:
+        numbers = values.to(torch.complex128) if dtype.is_complex else values
+        numbers = torch.view_as_real(numbers) if dtype.is_complex else numbers
+        expected = (numbers.double() if dtype.is_floating_point else numbers).tolist()
+    except (NotImplementedError, RuntimeError, TypeError):
+        expected = data.numpy().view(f"u{dtype.itemsize}").tolist()
+    assert repr(cli_json("get", path, "p", "k")[0]["fields"]["x"]) == repr(expected)
+    for name in ("all.jsonl", "all.parquet"):
+        cli("export", path, "--output", tmp_path / name)
+        cli("import", tmp_path / f"{name}.store", tmp_path / name)
+        [again] = cli_json("get", tmp_path / f"{name}.store", "p", "k")
+        assert repr(again["fields"]["x"]) == repr(expected)
+
+
+def test_a_dtype_of_a_later_torch_is_not_shown_as_its_bits(store, path, monkeypatch):
+    monkeypatch.delitem(dtypes._FLOAT8, "float8_e5m2")
+    store.kv_put("k", "p", {"x": torch.ones(2, dtype=torch.float8_e5m2)})
+    assert "'float8_e5m2' is unknown" in cli("get", path, "p", "k", status=1).stderr
 
 
 def test_get_saves_files_and_shows_tokens_as_text(run, tmp_path):

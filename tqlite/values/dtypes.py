@@ -7,15 +7,16 @@ was, and a dataset can batch them as tensors without decoding anything.
 
 import functools
 import math
+import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tqlite.errors import DamagedError
+from tqlite.errors import DamagedError, InvalidTypeError
 from tqlite.values.extents import Bytes, Data, Ints, uniform
 
 if TYPE_CHECKING:
@@ -39,14 +40,24 @@ _PYTHON = {
 }
 _INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
-# The bits of the fraction, the bias of the exponent, and the codes that are NaN.
+
+class _Float8(NamedTuple):
+    exponent_bits: int
+    fraction_bits: int  # If a bit is left over, it is the sign.
+    bias: int
+    not_numbers: tuple[int, ...]  # The codes that are NaN.
+
+
 _FLOAT8 = {
-    "float8_e4m3fn": (3, 7, (0x7F, 0xFF)),
-    "float8_e4m3fnuz": (3, 8, (0x80,)),
-    "float8_e5m2": (2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF)),
-    "float8_e5m2fnuz": (2, 16, (0x80,)),
-    "float8_e8m0fnu": (0, 127, (0xFF,)),
+    "float8_e4m3fn": _Float8(4, 3, 7, (0x7F, 0xFF)),
+    "float8_e4m3fnuz": _Float8(4, 3, 8, (0x80,)),
+    "float8_e5m2": _Float8(5, 2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF)),
+    "float8_e5m2fnuz": _Float8(5, 2, 16, (0x80,)),
+    "float8_e5m3fnu": _Float8(5, 3, 15, (0xFF,)),
+    "float8_e8m0fnu": _Float8(8, 0, 127, (0xFF,)),
 }
+_COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
+_ONLY_BITS = re.compile(r"bits.+|u?int[1-7]|float4_e2m1fn_x2")  # torch gives these no numbers.
 
 
 @dataclass(slots=True, eq=False)
@@ -143,13 +154,13 @@ def in_torch(dtype: str, itemsize: int) -> tuple["torch.dtype", np.dtype[Any], b
 
 @functools.cache
 def _float8_values(name: str) -> Array:
-    bits, bias, not_numbers = _FLOAT8[name]
-    codes = np.arange(256)
-    exponent = (codes & 0x7F) >> bits
-    fraction = (codes & ((1 << bits) - 1)) / (1 << bits)
-    normal = (1 + fraction) * 2.0 ** (exponent - bias)
-    values = np.where(exponent, normal, fraction * 2.0 ** (1 - bias))
-    values = np.where(codes < 0x80, values, -values) if bits else 2.0 ** (codes - bias)
+    exponent_bits, fraction_bits, bias, not_numbers = _FLOAT8[name]
+    sign, magnitude = np.divmod(np.arange(256), 1 << (exponent_bits + fraction_bits))
+    exponent, fraction = np.divmod(magnitude / (1 << fraction_bits), 1)
+    values = (1 + fraction) * 2.0 ** (exponent - bias)
+    if fraction_bits:  # The lowest exponent then stands for zero and the subnormal numbers.
+        values = np.where(exponent, values, fraction * 2.0 ** (1 - bias))
+    values = np.where(sign, -values, values)
     if name == "float8_e5m2":
         values[[0x7C, 0xFC]] = np.inf, -np.inf
     values[list(not_numbers)] = np.nan
@@ -163,20 +174,27 @@ def wide(dtype: str, itemsize: int) -> np.dtype[Any]:
         return np.dtype(name)
     if name == "bfloat16" or name in _FLOAT8:
         return np.dtype(np.float32)
-    return np.dtype(np.complex64 if name == "complex32" else f"u{itemsize}")
+    if name in _COMPLEX_PARTS:
+        return np.dtype(np.complex64)
+    if _ONLY_BITS.fullmatch(name):
+        return np.dtype(f"u{itemsize}")
+    raise InvalidTypeError(
+        f"the dtype {name!r} is unknown to this release of tqlite, so its numbers cannot be shown; "
+        "a get or a dataset gives them as they were put"
+    )
 
 
 def widened(dtype: str, itemsize: int, data: Data, shape: Sequence[int] = (-1,)) -> Array:
-    name = element(dtype)
+    name, target = element(dtype), wide(dtype, itemsize)
     try:
         if name == "bfloat16":
             flat = (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
         elif name in _FLOAT8:
             flat = _float8_values(name)[np.frombuffer(data, np.uint8)]
-        elif name == "complex32":
-            flat = np.frombuffer(data, np.float16).astype(np.float32).view(np.complex64)
+        elif name in _COMPLEX_PARTS:
+            flat = widened(_COMPLEX_PARTS[name], 2, data).astype(np.float32).view(target)
         else:
-            flat = np.frombuffer(data, wide(name, itemsize))
+            flat = np.frombuffer(data, target)
         if len(flat) * itemsize != len(data):
             raise ValueError
         return flat.reshape(shape)
@@ -215,7 +233,7 @@ def from_real(values: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> R
         flat = given.astype(part, copy=False)
     if part.kind != "f" and flat is not given and (changed := flat != given).any():
         raise ValueError(f"the values are not all {name}: one is {given[changed][0]}")
-    if name == "bfloat16":
+    if name in ("bfloat16", "bcomplex32"):
         words = flat.view(np.uint32)
         nearest_even = (words + 0x7FFF + (words >> 16 & 1)) >> 16
         flat = np.where(np.isnan(flat), 0x7FC0, nearest_even).astype(np.uint16)
@@ -228,7 +246,9 @@ def from_real(values: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> R
         flat = flat.astype(np.float16)
     if part.kind == "f" and flat is not given:
         lost = ~np.isfinite(as_real(widened(dtype, itemsize, flat.view(np.uint8))).ravel())
-        if len(large := given[lost][np.isfinite(given[lost].astype(float))]):
+        with np.errstate(invalid="ignore"):  # Casting a signalling NaN warns.
+            large = given[lost][np.isfinite(given[lost].astype(float))]
+        if len(large):
             raise ValueError(f"{large[0]} is too large for {name}")
     if min(shape, default=0) < 0 or flat.nbytes != itemsize * math.prod(shape):
         raise ValueError(f"the values do not fit the shape {list(shape)} and dtype {name}")
