@@ -1,6 +1,6 @@
 """Puts of the samples that another store has, or that an export has from one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tqlite.catalog import reads
@@ -70,8 +70,8 @@ def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
 
 def _size(value: Any) -> int:
     """Roughly the memory that a value takes."""
-    if isinstance(value, dict | list | tuple | set):
-        items = value.values() if isinstance(value, dict) else value
+    if isinstance(value, Mapping | list | tuple | set):
+        items = value.values() if isinstance(value, Mapping) else value
         are_numbers = {int, float}.issuperset(map(type, items))
         return 64 * len(value) + (0 if are_numbers else sum(map(_size, items)))
     if isinstance(value, Raw) and hasattr(value, "data"):

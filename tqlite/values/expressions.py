@@ -157,7 +157,7 @@ class _Sequence(list[Any]):
 
 
 def _comparable(value: Any) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {name: _comparable(item) for name, item in value.items()}
     return _Sequence(map(_comparable, value)) if isinstance(value, list | tuple) else value
 

@@ -4,6 +4,7 @@ Each is taken apart into simpler values, and made again from them by a construct
 here, so that stored bytes never choose what is called.
 """
 
+import builtins
 import collections
 import datetime
 import decimal
@@ -31,6 +32,16 @@ class RawTorch:
         if isinstance(self.value, str):
             return f"torch.{self.value}"
         return f"torch.Size({list(self.value)})"
+
+
+class _FrozenDict(dict[Any, Any]):
+    """What Python before 3.15 reads in place of a `frozendict`, which may be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+_FROZENDICT = getattr(builtins, "frozendict", _FrozenDict)
 
 
 class _Kind(NamedTuple):
@@ -138,6 +149,7 @@ _BY_TYPE: dict[type, _Kind] = {
     set: _Kind("set", list, lambda *items: set(items)),
     frozenset: _Kind("frozenset", list, lambda *items: frozenset(items)),
     dict: _mapping_kind(dict),
+    _FROZENDICT: _mapping_kind(_FROZENDICT)._replace(name="frozendict"),
     bytearray: _Kind("bytearray", lambda data: [bytes(data)], lambda data: bytearray(b"" + data)),
     collections.OrderedDict: _mapping_kind(collections.OrderedDict),
     collections.Counter: _mapping_kind(collections.Counter),
