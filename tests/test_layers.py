@@ -8,7 +8,17 @@ from support import ROOT
 import tqlite
 
 LAYERS = [
-    *("errors", "crashpoints", "values", "disk", "catalog", "engine", "tensors", "formats"),
+    *(
+        "errors",
+        "crashpoints",
+        "private",
+        "values",
+        "disk",
+        "catalog",
+        "engine",
+        "tensors",
+        "formats",
+    ),
     *("meta", "listing", "scans", "asynchronous", "queues", "data", "buffers"),
     *("store", "transferqueue", "alias"),
 ]

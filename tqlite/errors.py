@@ -86,6 +86,10 @@ class FormatError(TqliteError, OSError):
     """The store was written in a format that this release does not read."""
 
 
+class UnsupportedVersionError(TqliteError, RuntimeError):
+    """A library has changed a private name that a feature of tqlite cannot do without."""
+
+
 def brief(value: object, limit: int = 120) -> str:
     """Quote a value for a message, cut to a readable length."""
     text = repr(value)
@@ -102,10 +106,10 @@ class NeverStopping:
     """Users' function, with `StopIteration` made an error: a loop would take it for its own end."""
 
     def __init__(self, function: Callable[..., Any], what: str) -> None:
-        self._function, self._what = function, what
+        self.function, self._what = function, what
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
         except StopIteration as error:
             raise RuntimeError(f"{self._what} raised StopIteration") from error

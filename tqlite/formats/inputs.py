@@ -18,6 +18,7 @@ from tqlite.engine import directory
 from tqlite.errors import InvalidInputError, InvalidTypeError, UsageError, brief, listed
 from tqlite.formats import image_folders, json_files, streams, transport
 from tqlite.formats.tables import Table
+from tqlite.private.files import saved_shards
 
 _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
@@ -156,9 +157,7 @@ class Finder:
                 str(folder), json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             )
         if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-            saved = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            paths = [str(folder / os.path.basename(each["filename"])) for each in saved]
-            return [self._of_file(path, path) for path in paths]
+            return [self._of_file(str(path), str(path)) for path in saved_shards(folder)]
         by_format: dict[str | None, list[Path]] = {}
         for file in sorted(_files_in(folder), key=_natural):
             by_format.setdefault(_format_by_name(file.name), []).append(file)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqlite.errors import InvalidInputError
+from tqlite.private import files
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -131,12 +132,11 @@ def _contents(image: Any) -> tuple[bytes, Any]:
 def _file_of(image: Any) -> bytes | None:
     if data := vars(image).get("_tqlite_file"):
         return data  # type: ignore[no-any-return]
-    for file in (vars(image).get("fp"), vars(image).get("_fp")):
-        if isinstance(file, io.IOBase) and not file.closed:
-            position = file.tell()
-            file.seek(0)
-            data = file.read()  # type: ignore[attr-defined]
-            file.seek(position)
-            return data  # type: ignore[no-any-return]
+    if file := files.open_file_of(image):
+        position = file.tell()
+        file.seek(0)
+        data = file.read()
+        file.seek(position)
+        return data  # type: ignore[no-any-return]
     name = getattr(image, "filename", None)
     return Path(os.fsdecode(name)).read_bytes() if name and os.path.isfile(name) else None
