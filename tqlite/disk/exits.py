@@ -5,14 +5,12 @@ import functools
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 
 from tqlite.disk import libc
+from tqlite.private import python
 
 CLEAN, FAILED, INTERRUPTED = 0, 1, 130
-
-_FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 
 _registered: set[tuple[int, object]] = set()
 
@@ -30,25 +28,30 @@ def is_exiting() -> bool:
     return threading.get_ident() == main.ident and not main.is_alive()
 
 
-def in_multiprocessing_child(hook: Callable[[], object], priority: int) -> bool:
-    """Such a child may leave without running `atexit`, but it runs its own finalizers."""
-    if "multiprocessing" not in sys.modules:
-        return False
-    import multiprocessing.util
+def multiprocessing_parent() -> int | None:
+    """Its process id, if `multiprocessing` has started this process and its target has begun."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing and multiprocessing.parent_process()
+    return parent.pid if parent else None
 
-    if not multiprocessing.parent_process():
-        return False
-    multiprocessing.util.Finalize(None, hook, exitpriority=priority)
-    return True
+
+def at_childs_exit(hook: Callable[[], object], priority: int) -> None:
+    """A child of `multiprocessing` may leave without running `atexit`, but runs its finalizers."""
+    from multiprocessing.util import Finalize
+
+    Finalize(None, hook, exitpriority=priority)
 
 
 def at_exit(hook: Callable[[int | None], object]) -> None:
     """Once a process. The hook gets None where only `write_status_to` can tell the status."""
     if (entry := (os.getpid(), hook)) not in _registered:
-        _registered.add(entry)
         run = functools.partial(_run, *entry)
-        if not in_multiprocessing_child(run, 100):  # Before it waits for its own children.
+        if multiprocessing_parent():
+            python.check_exit_code_is_seen()
+            at_childs_exit(run, 100)  # Before it waits for its own children.
+        else:
             atexit.register(run)
+        _registered.add(entry)
 
 
 def _run(pid: int, hook: Callable[[int | None], object]) -> None:
@@ -57,14 +60,8 @@ def _run(pid: int, hook: Callable[[int | None], object]) -> None:
 
 
 def _known_status() -> int | None:
-    """A child of `multiprocessing` runs its finalizers as its target's exception passes, or from
-    Python 3.12.4 on, just before it calls `os._exit(code)`."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__")
-        if module == "multiprocessing.process":
-            return status_of(sys.exc_info()[1])
-        if module in _FORKERS and "code" in frame.f_locals:
-            return FAILED if frame.f_locals["code"] else CLEAN
+    if ending := python.child_exit():
+        return status_of(ending)
     return None if libc.on_exit else status_of(getattr(sys, "last_exc", None))
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ from tqlite.catalog import reads
 from tqlite.catalog.changes import Changes
 from tqlite.catalog.connection import READ, Database
 from tqlite.catalog.lending import Catalog
-from tqlite.disk import calls, reserve
+from tqlite.disk import calls, exits, reserve
 from tqlite.disk.appender import Appender, segment_limit
 from tqlite.disk.locks import Locks, check_identity
 from tqlite.disk.mutex import Mutex
@@ -96,6 +97,8 @@ class Handle:
     @calls.shielded
     def _open(self, *, create: bool) -> None:
         writes = not self.options.readonly
+        is_new = create and not directory.is_store(self.path)
+        self._creator = os.getpid() if is_new and not exits.multiprocessing_parent() else None
         engine = process.acquire(self.path, Engine, writes=writes, create=create)
         self._engine: Engine | None = engine
         self._abandon = weakref.finalize(self, process.abandon, engine, writes)
@@ -128,6 +131,8 @@ class Handle:
         """The engine, if this handle may write, and attached as one of the store's writers."""
         if self.options.readonly:
             raise ReadOnlyError(f"the store at {self.path!r} is open read-only (readonly=True)")
+        if self._creator and (parent := exits.multiprocessing_parent()):
+            process.check_store_is_parents(self.path, self._creator, parent)
         engine = self.engine
         engine.attach()
         return engine

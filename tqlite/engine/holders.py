@@ -37,6 +37,7 @@ def _path(directory: str, holder: int) -> str:
 def id_of(handle: Handle) -> int:
     """Needs the lock of the task queues, since a new file is not locked at once."""
     if handle not in _ours:
+        exits.at_exit(_leave_at_exit)
         os.makedirs(f"{handle.path}/holders", exist_ok=True)
         _remove_unneeded(handle)
         id, flags = random_id(), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DSYNC
@@ -46,7 +47,6 @@ def id_of(handle: Handle) -> int:
         except OSError:
             del _ours[handle]
             raise
-        exits.at_exit(_leave_at_exit)
     return _ours[handle].id
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tqlite.disk import calls, exits, forks, threads
 from tqlite.disk.locks import Address, address_of
 from tqlite.engine import directory, links
+from tqlite.errors import UsageError
 
 if TYPE_CHECKING:
     from tqlite.engine.engine import Engine
@@ -57,6 +58,17 @@ def abandon(engine: "Engine", writes: bool) -> None:
         release(engine, writes)
 
 
+def check_store_is_parents(path: str, creator: int, parent: int) -> None:
+    """For a child of `multiprocessing`. It, or its fork server, runs the main module again before
+    its target. A store that this has created is one that the parent knows nothing of."""
+    if creator != parent and creator in (os.getpid(), os.getppid()):
+        raise UsageError(
+            f"the store at {path!r} was created when this child process imported the main module, "
+            'and is not its parent\'s; open stores under `if __name__ == "__main__":`, and pass '
+            "them to the child"
+        )
+
+
 @atexit.register
 def _stop_writing() -> None:
     """Handles stay usable, for exit handlers and threads that run after this."""
@@ -71,7 +83,8 @@ def close_at_exit() -> None:
     global _exit_hook_pid
     if _exit_hook_pid != os.getpid():
         _exit_hook_pid = os.getpid()
-        exits.in_multiprocessing_child(_stop_writing, -100)
+        if exits.multiprocessing_parent():
+            exits.at_childs_exit(_stop_writing, -100)
 
 
 def _start_child() -> None:

@@ -9,6 +9,7 @@ __lazy_modules__ = ["asyncio"]
 import asyncio
 import contextlib
 import functools
+import logging
 import sys
 import threading
 import weakref
@@ -20,7 +21,10 @@ from tqlite.disk import calls, exits, forks, threads
 from tqlite.engine import holders
 from tqlite.engine.engine import Handle
 from tqlite.errors import TqliteError
+from tqlite.private import python
 from tqlite.queues import endings
+
+log = logging.getLogger("tqlite")
 
 type Consumer = threading.Thread | asyncio.Task[Any]
 
@@ -38,8 +42,10 @@ forks.in_child[forks.Stage.CONSUMERS] = _held.clear
 
 
 def current() -> Consumer:
-    loop = asyncio._get_running_loop()
-    return (loop and asyncio.current_task(loop)) or threading.current_thread()
+    with contextlib.suppress(RuntimeError):  # No event loop is running.
+        if task := asyncio.current_task():
+            return task
+    return threading.current_thread()
 
 
 def watched() -> Consumer:
@@ -50,8 +56,8 @@ def watched() -> Consumer:
             consumer.add_done_callback(_when_task_is_done)
         elif consumer is threading.main_thread():
             sys.excepthook = functools.partial(_before_hook, sys.excepthook)
-        elif report := getattr(consumer, "_invoke_excepthook", None):  # Unless C has started it.
-            vars(consumer)["_invoke_excepthook"] = functools.partial(_before_hook, report)
+        else:
+            python.on_uncaught_exception(consumer, _before_hook)
         _watched.add(consumer)
     if not isinstance(consumer, asyncio.Task):
         exits.at_exit(_at_exit)
@@ -95,12 +101,11 @@ def _has_ended_well(consumer: Consumer) -> bool:
 
 
 def _status_of(task: "asyncio.Task[Any]") -> int:
-    """Not by `exception()`, which would keep asyncio from reporting one that nobody retrieves."""
-    return exits.INTERRUPTED if task.cancelled() else exits.status_of(task._exception)
+    return exits.INTERRUPTED if task.cancelled() else exits.status_of(task.exception())
 
 
 def _when_task_is_done(task: "asyncio.Task[Any]") -> None:
-    if status := _status_of(task):
+    if any(held.consumer is task for held in list(_held.values())) and (status := _status_of(task)):
         threads.start(_give_back, task, status)
 
 
@@ -129,6 +134,10 @@ def _give_back(consumer: Consumer, status: int) -> None:
             with contextlib.suppress(OSError, TqliteError):  # Then the process's end tells.
                 endings.end_own(held.handle, [id], end)
             forget([id])
+            if end is End.FAILED and isinstance(consumer, asyncio.Task):
+                # asyncio reports only an exception that nobody has looked at, and we have.
+                message = "tqlite: %s has raised, so its batch of task %r is offered again"
+                log.error(message, consumer.get_name(), held.task, exc_info=consumer.exception())
 
 
 def before_closing(handle: Handle) -> None:
