@@ -1,5 +1,6 @@
 """Every kind of value and tag comes back as it went in, or is refused by name."""
 
+import builtins
 import collections
 import datetime
 import decimal
@@ -13,12 +14,14 @@ import zoneinfo
 
 import numpy as np
 import pytest
+import tensordict
 import torch
 from PIL import Image, PngImagePlugin
-from support import Verdict, cli, cli_json, column, jagged, python, same
+from support import Verdict, cli, cli_json, column, jagged, python, rows, same
 from tensordict import NonTensorData, TensorDict
 
 import tqlite
+from tqlite.values import objects
 
 DTYPES = sorted(
     {
@@ -104,6 +107,8 @@ EVERYDAY = [
     np.dtype(">f4"),
     {torch.float32: {uuid.UUID(int=1)}},
 ]
+if FROZENDICT := getattr(builtins, "frozendict", None):
+    OBJECTS += [FROZENDICT(a=[1], b=FROZENDICT({2: 3})), {FROZENDICT(a=1): "as a key"}]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -393,3 +398,86 @@ def test_many_short_rows_of_a_list_come_back_as_they_were(store, dtype):
     store.kv_batch_put(keys, "p", put)
     for name, expected in put.items():
         assert all(same(column(store, key, "p", name), [expected[int(key)]]) for key in keys), name
+
+
+def test_a_frozendict_is_read_and_put_again_by_any_python():
+    text = b'{"$":"dict","v":[[{"$":"frozendict","v":[["a"],[1]]}],[2]]}'
+    stored = b"x" + len(text).to_bytes(8, "little") + text
+    [value] = objects.decode([memoryview(stored)])
+    assert list(value.items()) == [({"a": 1}, 2)]
+    assert objects.Encoder().encode(value) == stored
+
+
+needs_packed = pytest.mark.skipif(not hasattr(tensordict, "Packed"), reason="tensordict has none")
+
+
+def molecules(*counts):
+    atoms = [
+        TensorDict(pos=torch.rand(n, 3), kind={"mass": torch.rand(n)}, batch_size=[n])
+        for n in counts
+    ]
+    return atoms, [TensorDict(atoms=tensordict.Packed(each)) for each in atoms]
+
+
+@needs_packed
+@pytest.mark.parametrize("counts", [(0, 2), (2, 0), (1, 1), (2, 4)])
+@pytest.mark.parametrize("how", ["stacked", "lazy", "dict", "one by one"])
+def test_packed_rows_stay_with_their_sample(store, counts, how):
+    atoms, samples = molecules(*counts)
+    if how == "one by one":
+        for key, sample in zip("ab", samples, strict=True):
+            store.kv_put(key, "p", sample)
+    else:
+        batch = tensordict.lazy_stack(samples) if how == "lazy" else torch.stack(samples)
+        store.kv_batch_put(["a", "b"], "p", dict(batch.items()) if how == "dict" else batch)
+    got = store.kv_batch_get(["a", "b"], "p")["atoms", "rows"]
+    for name in ("pos", ("kind", "mass")):
+        assert same(rows(got[name]), [each[name] for each in atoms])
+
+
+@needs_packed
+def test_packed_counts_that_would_be_lost_are_refused(store):
+    batch = torch.stack(molecules(0, 2)[1])
+    buffer = store.from_schema("sim", batch_size=[2])
+    for put in (
+        lambda: store.kv_put("a", "p", {"atoms": batch["atoms"]}),
+        lambda: store.kv_batch_put(["a", "b"], "p", torch.stack([batch, batch])),
+        lambda: store.kv_batch_put(["a"], "p", {"atoms": batch["atoms"]}),
+        lambda: buffer.__setitem__(slice(None), batch),
+    ):
+        with pytest.raises(tqlite.InvalidInputError, match="Packed"):
+            put()
+    assert store.kv_list() == {}
+
+
+def test_entries_that_are_not_batched_go_whole_to_every_sample(store):
+    whole = {"u": tensordict.UnbatchedTensor(torch.arange(2)), "m": tensordict.MetaData("text")}
+    batch = TensorDict(whole, [2])
+    store.kv_batch_put(["a", "b"], "p", batch)
+    store.kv_put("c", "p", batch[0])
+    assert same(column(store, list("abc"), "p", "u"), [torch.arange(2)] * 3)
+    assert column(store, list("abc"), "p", "m") == ["text"] * 3
+    with pytest.raises(TypeError, match="'u'"):
+        store.from_schema("sim", batch_size=[2])[:] = batch.select("u")
+
+
+class Remote(torch.Tensor):
+    """As a tensor on an accelerator is to a put. It counts the copies from there."""
+
+    is_cpu, copies = False, 0
+
+    def numpy(self):
+        raise TypeError("it is not on the CPU")
+
+    def cpu(self):
+        Remote.copies += 1
+        return self.as_subclass(torch.Tensor)
+
+
+def test_neighbouring_rows_come_from_an_accelerator_in_one_copy(store, monkeypatch):
+    monkeypatch.setattr(Remote, "copies", 0)
+    given = [torch.rand(n, 2).T for n in range(10)] + [torch.arange(n) for n in range(10)]
+    keys = list(map(str, range(21)))
+    store.kv_batch_put(keys, "p", {"x": [*(row.as_subclass(Remote) for row in given), "text"]})
+    assert Remote.copies == 2
+    assert same(column(store, keys, "p", "x"), [*given, "text"])

@@ -6,7 +6,6 @@ import asyncio
 import collections
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -16,6 +15,7 @@ from tqlite.disk import threads
 from tqlite.disk.calls import Call
 from tqlite.engine.engine import Handle
 from tqlite.engine.put import Put
+from tqlite.tensors import accelerators
 from tqlite.values.batch import Batch
 
 _PUTS_A_COMMIT = 512
@@ -24,17 +24,10 @@ _lines: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line]" = weakref.
 
 
 def after_callers_streams[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """For another thread, which has other CUDA streams: first let this thread's finish their work,
-    or a tensor would be copied before it is computed. The default stream is the same in all."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
+    """For another thread, which has other streams: first let this thread's finish their work, or a
+    tensor would be copied before it is computed."""
+    if not (events := [stream.record_event() for stream in accelerators.own_streams()]):
         return function
-    current = map(torch.cuda.current_stream, range(torch.cuda.device_count()))
-    events = [
-        stream.record_event()
-        for stream in current
-        if stream != torch.cuda.default_stream(stream.device)
-    ]
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         for event in events:

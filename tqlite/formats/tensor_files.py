@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -37,13 +37,13 @@ def _named(samples: Iterable[Sample]) -> Iterator[tuple[str, Sample]]:
 
 def _for_torch(value: Any) -> Any:
     """Only what `torch.load` reads without trust."""
-    from tqlite.tensors import assemble, encode
+    from tqlite.tensors import convert
 
     if isinstance(value, RawTensor) and not value.dtype.startswith("python:"):
-        return assemble.from_bytes(bytearray(value.data), value.dtype, value.itemsize, value.shape)
-    if isinstance(value, np.ndarray) and (tensor := encode.from_numpy(value)) is not None:
+        return convert.from_bytes(bytearray(value.data), value.dtype, value.itemsize, value.shape)
+    if isinstance(value, np.ndarray) and (tensor := convert.from_numpy(value)) is not None:
         return tensor
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {
             name if isinstance(name, str | int) else str(name): _for_torch(item)
             for name, item in value.items()

@@ -1,26 +1,26 @@
-"""From bytes to what users get: dense, jagged and padded tensors, objects, and a TensorDict."""
+"""From bytes to what users get: dense, jagged and padded tensors, and objects.
+
+It does not import tensordict, which each `DataLoader` worker would wait seconds for.
+"""
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
-from tqlite.catalog import shapes as seen_shapes
-from tqlite.engine.engine import Handle
-from tqlite.engine.reading import ValueReader, decoded
-from tqlite.errors import FieldNotFoundError, InvalidInputError, SegmentMissingError, brief, listed
-from tqlite.tensors import private
-from tqlite.tensors.encode import as_array
-from tqlite.values import dtypes, images, lists, objects, pickles
-from tqlite.values.batch import Batch, Column
+from tqlite.engine.reading import decoded
+from tqlite.errors import InvalidInputError, brief
+from tqlite.private import nested
+from tqlite.tensors.convert import as_array, from_array, from_bytes
+from tqlite.values import dtypes, images, objects, pickles
+from tqlite.values.batch import Column
 from tqlite.values.dtypes import Array
 from tqlite.values.extents import Data, Ints, uniform
-from tqlite.values.names import FieldPath, check_choice, nest, shown
-from tqlite.values.schema import Field, Seen, ragged_dimension, selected
+from tqlite.values.names import FieldPath, shown
+from tqlite.values.schema import Field, Seen, ragged_dimension
 
 LAYOUTS = ("jagged", "dense", "padded")
 
@@ -28,104 +28,7 @@ PadValue = float | Mapping[Any, float]
 SharedOffsets = dict[bytes, tuple[torch.Tensor, int, int, int]]  # Among the fields of one batch.
 
 
-def get(
-    handle: Handle,
-    find: Callable[..., Batch],
-    arguments: Sequence[Any],
-    asked: list[FieldPath] | None,
-    layout: str | None = None,
-    pad_value: PadValue = 0,
-) -> TensorDict:
-    """Read the fields that all samples of `find(db, *arguments)` have."""
-    if layout is not None:
-        check_choice("layout", layout, LAYOUTS)
-    engine, options, failed = handle.engine, handle.options, None
-    engine.upkeep.start()
-    while True:
-        batch = handle.read(find, *arguments)
-        reader = ValueReader.of(engine.reader, batch, unmapped=options.verify)
-        assembler = _Assembler(handle, batch, reader, layout, pad_value)
-        try:
-            columns = {path: assembler.read(path) for path in _paths_to_get(batch, asked)}
-            return private.tensordict(nest(columns), torch.Size((len(batch),)))
-        except SegmentMissingError:  # Compaction may have moved the values since.
-            if batch.packed == failed:
-                raise
-            failed = batch.packed
-
-
-def _paths_to_get(batch: Batch, asked: list[FieldPath] | None) -> list[FieldPath]:
-    common = batch.common_paths()
-    if paths := common if asked is None else selected(common, asked):
-        return paths
-    lacking = "no field was found"
-    if asked is not None:
-        lacking = f"fields {listed(list(map(shown, asked)))} were not found"
-    raise FieldNotFoundError(
-        f"{lacking} in all of keys {listed(batch.keys, 3)} of partition "
-        f"{brief(batch.partition.name)}; the fields that they all have are: "
-        f"{listed(list(map(shown, common)), 30)}"
-    )
-
-
-class _Assembler:
-    """The fields of one get. With no `layout`, tensors are jagged and nothing else becomes one."""
-
-    def __init__(
-        self,
-        handle: Handle,
-        batch: Batch,
-        reader: ValueReader,
-        layout: str | None,
-        pad_value: PadValue,
-    ) -> None:
-        self._handle, self._batch, self._reader = handle, batch, reader
-        self._seen: Seen | None = None
-        self._layout, self._pad_value = layout, pad_value
-        self._offsets: SharedOffsets = {}
-
-    def read(self, path: FieldPath) -> Any:
-        columns = self._batch.columns(path)
-        if len(columns) == 1 and dtypes.is_tensor(columns[0].field.dtype):
-            return self._reader.read(columns[0], self._from_column)
-        make = functools.partial(values, allow_pickle=self._handle.options.allow_pickle)
-        rows = self._reader.by_row(columns, len(self._batch), make)
-        if self._layout is not None:
-            survey = lists.Survey()
-            numeric = survey.add(rows) and not survey.all_empty
-            if numeric and (field := survey.field(path)):
-                data = lists.joined(map(np.asarray, rows), np.dtype(field.dtype))
-                return self._tensor(field, np.array(survey.shapes), data)
-            if numeric or all(column.field.is_tensor for column in columns):
-                check_may_be_mixed(path, self._layout)
-        return private.object_stack(rows)
-
-    def _from_column(self, column: Column, data: Data) -> torch.Tensor:
-        return self._tensor(column.field, column.extents.shapes, data)
-
-    def _tensor(self, field: Field, shapes: Ints, data: Data) -> torch.Tensor:
-        layout = self._layout or "jagged"
-        if self._seen is None and field.ndim > 1 and layout == "jagged":  # Only that needs it.
-            batch = self._batch
-            self._seen = seen_shapes.seen(self._handle.read, batch.partition, batch.common_paths())
-        form = choose_form(field, shapes, layout, self._pad_value, self._seen or {})
-        return form.build(shapes, data, self._offsets)
-
-
 # Single values.
-
-
-def from_array(array: Array, dtype: str) -> torch.Tensor:
-    """A tensor of a stored dtype, whose storage is the array's bytes and no others."""
-    torch_dtype, _, same = dtypes.in_torch(dtype, array.itemsize)
-    tensor = torch.from_numpy(array)
-    return tensor if same else tensor.view(torch_dtype)
-
-
-def from_bytes(data: Any, dtype: str, itemsize: int, shape: Sequence[int]) -> torch.Tensor:
-    _, carrier, same = dtypes.in_torch(dtype, itemsize)
-    array = np.ndarray(shape, carrier, data)
-    return torch.from_numpy(array) if same else from_array(array, dtype)
 
 
 def arrays(field: Field, shapes: Ints, data: Data) -> list[Array]:
@@ -196,7 +99,7 @@ class Form(NamedTuple):
         else:
             shape = (total, *shapes[0, 1:].tolist()) if field.ndim > 1 else (total,)
             elements = from_bytes(data, field.dtype, field.itemsize, shape)
-        return private.jagged(elements, offsets, self.dimension, shortest, longest)
+        return nested.jagged(elements, offsets, self.dimension, shortest, longest)
 
     def _padded(self, shapes: Ints, data: Data) -> torch.Tensor:
         out = np.full((len(shapes), *shapes.max(0).tolist()), self.fill)

@@ -10,13 +10,23 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tensordict
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, is_tensor_collection
+from tensordict import (
+    LazyStackedTensorDict,
+    MetaData,
+    NonTensorData,
+    NonTensorStack,
+    UnbatchedTensor,
+    is_tensor_collection,
+)
 from tensordict.utils import LinkedList
 
 from tqlite.engine.put import BLOCK_BYTES, Block, value_blocks
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
-from tqlite.tensors import private
+from tqlite.private.nested import is_jagged
+from tqlite.tensors import jagged
+from tqlite.tensors.convert import as_array, from_numpy, is_sparse_or_quantized, on_cpu
 from tqlite.values import dtypes, objects
 from tqlite.values.dtypes import NUMERIC, Array, RawTensor
 from tqlite.values.extents import slices
@@ -28,7 +38,8 @@ MAX_NESTING = 32
 _BYTE = np.dtype(np.uint8)  # A view takes half as long with this as with the type.
 _FEW_ELEMENTS = BLOCK_BYTES // 16  # One block in any dtype.
 _MANY_ROWS, _SHORT_ROW = 8, 16 << 10
-_WRAPPERS = NonTensorData, NonTensorStack
+_WRAPPERS = NonTensorData, NonTensorStack, MetaData
+PACKED: Any = getattr(tensordict, "Packed", ())  # verl's tensordict has none.
 
 Columns = dict[str, Any]
 
@@ -41,10 +52,17 @@ def sample_columns(fields: Any) -> Columns:
 
 
 def _sample(fields: Any, under: FieldPath) -> Columns:
+    if isinstance(fields, PACKED) and fields.batch_dims:
+        raise InvalidTypeError(
+            f"field {shown(under)!r} is a Packed with several counts in one sample, which would be "
+            "lost; put its rows and its counts as fields of their own"
+        )
     columns: Columns = {}
     for name, value in _items(fields, under):
-        if isinstance(value, torch.Tensor):
-            if private.is_jagged(value) or value.is_nested:
+        if isinstance(value, UnbatchedTensor):
+            columns[name] = Single(_unbatched(value))
+        elif isinstance(value, torch.Tensor):
+            if is_jagged(value) or value.is_nested:
                 raise InvalidInputError(
                     f"field {name!r} is a nested tensor, which is a batch; use kv_batch_put"
                 )
@@ -71,6 +89,11 @@ def _unwrapped(value: Any) -> Any:
     return value.tolist() if isinstance(value, NonTensorStack) else value.data
 
 
+def _unbatched(value: Any) -> torch.Tensor:
+    """In tensordict 0.10 it holds a tensor, and later it is one."""
+    return value.data.as_subclass(torch.Tensor)
+
+
 def _items(fields: Any, under: FieldPath) -> list[tuple[str, Any]]:
     if len(under) >= MAX_NESTING:
         raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
@@ -84,6 +107,8 @@ def _items(fields: Any, under: FieldPath) -> list[tuple[str, Any]]:
 
 
 def _stacked(rows: list[Any]) -> Any:
+    if isinstance(rows[0], PACKED):
+        return torch.stack(rows)
     is_object = isinstance(rows[0], _WRAPPERS)
     return LazyStackedTensorDict(*rows) if is_tensor_collection(rows[0]) and not is_object else rows
 
@@ -95,7 +120,21 @@ def batch_columns(fields: Any, count: int, under: FieldPath = ()) -> Columns:
             f"the length of keys ({count}) does not match the batch size of fields "
             f"({fields.batch_size[0]})"
         )
+    if isinstance(fields, PACKED):  # Its rows run over all samples, so each takes its own first.
+        if fields.batch_size[:1] != (count,):
+            raise InvalidInputError(
+                f"the length of keys ({count}) does not match the batch size of the Packed "
+                f"{shown(under)!r} ({list(fields.batch_size)})"
+            )
+        fields = _transposed([_sample(sample, under) for sample in fields.unbind(0)])
     return {name: _column(value, count, (*under, name)) for name, value in _items(fields, under)}
+
+
+def _transposed(samples: list[Any]) -> Any:
+    """From the columns of single samples that have the same fields, to lists of their rows."""
+    if type(samples[0]) is dict:
+        return {name: _transposed([sample[name] for sample in samples]) for name in samples[0]}
+    return [each.tensor if type(each) is Single else each[0] for each in samples]
 
 
 def _column(value: Any, count: int, path: FieldPath) -> Any:
@@ -103,9 +142,11 @@ def _column(value: Any, count: int, path: FieldPath) -> Any:
         return value
     if isinstance(value, NonTensorData) and _is_wrapped_column(value.data, count):
         value = value.data
+    if isinstance(value, UnbatchedTensor):
+        value = [_unbatched(value)] * count
     if isinstance(value, np.ndarray) and value.ndim:
         value = _array_column(value)
-    if private.is_jagged(value):
+    if is_jagged(value):
         length = value.offsets().shape[0] - 1
     elif isinstance(value, torch.Tensor) and value.is_nested:
         value = list(value.unbind())
@@ -115,7 +156,7 @@ def _column(value: Any, count: int, path: FieldPath) -> Any:
     elif isinstance(value, NonTensorStack):
         value = value.tolist()
         length = len(value)
-    elif isinstance(value, NonTensorData):
+    elif isinstance(value, NonTensorData | MetaData):
         value, length = [value.data] * count, count
     elif isinstance(value, list | tuple | range):
         wrappers = {kind for kind in set(map(type, value)) if issubclass(kind, _WRAPPERS)}
@@ -167,7 +208,7 @@ def _converter(may_pickle: bool) -> Callable[[Any], Any]:
         if type(value) is LinkedList:  # What indexing a TensorDict gives for a column of objects.
             return list(value)
         if may_pickle and isinstance(value, torch.Tensor):
-            if value.is_nested or _is_packed(value):
+            if value.is_nested or is_sparse_or_quantized(value):
                 return None
         return raw_tensor(value)
 
@@ -193,7 +234,7 @@ def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Bl
                 yield from _blocks(column, path, encoder)
             elif type(column) is list:
                 yield from _list_blocks(path, column, encoder)
-            elif private.is_jagged(column):
+            elif is_jagged(column):
                 yield from _jagged_blocks(path, column, encoder)
             else:
                 yield from _dense_blocks(path, column)
@@ -205,9 +246,9 @@ def _blocks(columns: Columns, under: FieldPath, encoder: Encoder) -> Iterator[Bl
 
 def _unpacked(column: Any) -> Any:
     """A sparse or quantized column as a list of its rows, which are pickled one by one."""
-    if type(column) is Single and _is_packed(column.tensor):
+    if type(column) is Single and is_sparse_or_quantized(column.tensor):
         return [column.tensor]
-    if isinstance(column, torch.Tensor) and _is_packed(column):
+    if isinstance(column, torch.Tensor) and is_sparse_or_quantized(column):
         return [row.clone() for row in column.unbind()]
     return column
 
@@ -225,12 +266,13 @@ def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterat
         yield from joined
     else:
         has_tensors = any(issubclass(kind, torch.Tensor) for kind in kinds)
-        yield from value_blocks(path, map(_row, column) if has_tensors else column, encoder)
+        rows = map(_row, on_cpu(column, BLOCK_BYTES)) if has_tensors else column
+        yield from value_blocks(path, rows, encoder)
 
 
 def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block] | None:
     """None unless they are many short rows of one kind, which cost less joined than one by one."""
-    if len(rows) < _MANY_ROWS or any(row.is_nested or _is_packed(row) for row in rows):
+    if len(rows) < _MANY_ROWS or any(row.is_nested or is_sparse_or_quantized(row) for row in rows):
         return None
     shapes = [row.shape for row in rows]
     if len({row.dtype for row in rows}) > 1 or len(set(map(len, shapes))) > 1:
@@ -242,7 +284,8 @@ def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block]
     field = Field(path, dtypes.name_of(dtype), dtype.itemsize, len(shapes[0]))
 
     def block(part: slice) -> Block:
-        data = np.concatenate(list(map(as_array, rows[part])), None).view(_BYTE)
+        arrays = list(map(as_array, on_cpu(rows[part], BLOCK_BYTES)))
+        data = np.concatenate(arrays, None).view(_BYTE)
         dims = list(zip(*shapes[part], strict=True))
         return Block(field, range(part.start, part.stop), dims, sizes[part], [data])
 
@@ -250,7 +293,11 @@ def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block]
 
 
 def _row(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_nested and not _is_packed(value):
+    if (
+        isinstance(value, torch.Tensor)
+        and not value.is_nested
+        and not is_sparse_or_quantized(value)
+    ):
         return raw_tensor(value)
     return value
 
@@ -271,13 +318,13 @@ def _dense_blocks(path: FieldPath, tensor: torch.Tensor) -> Iterator[Block]:
 
 
 def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> Iterator[Block]:
-    values, starts, lengths, ragged = private.jagged_parts(nested)
+    values, starts, lengths, ragged = jagged.parts(nested)
     ends = list(map(operator.add, starts, lengths))
     if min(lengths) < 0 or min(starts) < 0 or max(ends) > values.shape[ragged]:
         raise InvalidInputError(f"field {shown(path)!r} has offsets that do not fit its values")
     if ragged or starts[1:] != ends[:-1]:  # Its rows do not lie back to back.
         rows = map(functools.partial(values.narrow, ragged), starts, lengths)
-        yield from value_blocks(path, map(raw_tensor, rows), encoder, ragged)
+        yield from value_blocks(path, map(raw_tensor, on_cpu(rows, BLOCK_BYTES)), encoder, ragged)
         return
     rest, itemsize = values.shape[1:], values.element_size()
     field = Field(path, dtypes.name_of(values.dtype), itemsize, values.ndim)
@@ -293,48 +340,9 @@ def _jagged_blocks(path: FieldPath, nested: torch.Tensor, encoder: Encoder) -> I
         yield Block(field, range(part.start, part.stop), dims, sizes[part], [data], 0)
 
 
-def _is_packed(tensor: torch.Tensor) -> bool:
-    """Whether it is sparse or quantized, and so is not its elements back to back."""
-    return tensor.is_quantized or tensor.layout not in (torch.strided, torch.jagged)
-
-
-def as_array(tensor: torch.Tensor) -> Array:
-    """The tensor's elements bit for bit, without a copy where it is a plain tensor on the CPU."""
-    try:
-        if tensor.dtype is torch.bfloat16 and type(tensor) is torch.Tensor:  # Failing is slow.
-            return tensor.view(torch.int16).numpy()
-        return tensor.numpy()
-    except (TypeError, RuntimeError):
-        pass
-    if tensor.is_nested or _is_packed(tensor) or tensor.is_meta:
-        kind = "nested" if tensor.is_nested else "sparse, quantized or meta"
-        raise InvalidTypeError(f"a {kind} tensor cannot be stored here; convert it to a dense one")
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    _, carrier, same = dtypes.in_torch(dtypes.name_of(tensor.dtype), tensor.dtype.itemsize)
-    return (tensor if same else tensor.view(dtypes.torch_dtype(carrier.name))).numpy()
-
-
 def raw_tensor(value: Any) -> RawTensor | None:
     if not isinstance(value, torch.Tensor):
         return None
     array = as_array(value)
     data = array.ravel().view(_BYTE)
     return RawTensor(dtypes.name_of(value.dtype), array.itemsize, array.shape, data)
-
-
-def from_numpy(array: Array) -> torch.Tensor | None:
-    """A tensor to read from, for a NumPy array of numbers that torch has a dtype for."""
-    if array.dtype.name not in NUMERIC or isinstance(array, np.ma.MaskedArray):
-        return None
-    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if not array.flags.writeable:  # torch warns about these, though nothing here writes.
-        array = np.asarray(_Writable(array))
-    return torch.from_numpy(array)
-
-
-class _Writable:
-    def __init__(self, array: Array) -> None:
-        self.array = array
-        described = array.__array_interface__
-        self.__array_interface__ = {**described, "data": (described["data"][0], False)}

@@ -8,7 +8,7 @@ from typing import Any
 from tensordict import is_tensor_collection
 
 from tqlite.errors import InvalidInputError, InvalidTypeError, NeverStopping, brief, listed
-from tqlite.tensors import private
+from tqlite.private.nested import is_jagged
 from tqlite.tensors.encode import Columns, Single, batch_columns
 
 
@@ -52,4 +52,4 @@ def _plain(column: Any) -> Any:
         return {name: _plain(inner) for name, inner in column.items()}
     if type(column) is Single:
         return column.tensor.unsqueeze(0)
-    return list(column.unbind()) if private.is_jagged(column) else column
+    return list(column.unbind()) if is_jagged(column) else column

@@ -17,7 +17,7 @@ from tqlite.engine.put import Put
 from tqlite.errors import FieldNotFoundError, InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.queues import consumers
 from tqlite.store import Parser, Store, prepared_put
-from tqlite.tensors import assemble, encode, parser, tagging
+from tqlite.tensors import encode, getting, parser, tagging
 from tqlite.transferqueue import dispatch, field_schemas, indexes, status
 from tqlite.transferqueue.batch_meta import BatchMeta, positions_by_partition
 from tqlite.transferqueue.current import current_store
@@ -183,7 +183,7 @@ class TransferQueueClient:
             return TensorDict({}, batch_size=0)
         wanted = metadata.field_names
         handle, paths = self._handle, names.field_paths(wanted)
-        data = assemble.get(handle, indexes.of_meta, [handle, metadata], paths)
+        data = getting.get(handle, indexes.of_meta, [handle, metadata], paths)
         if missing := sorted(set(wanted).difference(data.keys())):
             raise FieldNotFoundError(
                 f"fields {listed(missing)} were not found in all samples of this meta"

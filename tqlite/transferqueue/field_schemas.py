@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from tqlite.errors import InvalidInputError
-from tqlite.tensors import encode, private
+from tqlite.private.nested import is_jagged
+from tqlite.tensors import encode, jagged
 from tqlite.values import dtypes
 from tqlite.values.batch import Batch
 from tqlite.values.extents import uniform
@@ -52,8 +53,8 @@ def of_columns(data: Any, count: int) -> FieldSchema:
 
 
 def _of_column(column: Any) -> dict[str, Any]:
-    if private.is_jagged(column):
-        return entry(column.dtype, None, private.jagged_shapes(column))
+    if is_jagged(column):
+        return entry(column.dtype, None, jagged.shapes(column))
     if isinstance(column, torch.Tensor):
         return entry(column.dtype, column.shape[1:] or torch.Size([1]))
     if not all(isinstance(row, torch.Tensor) for row in column):

@@ -11,8 +11,9 @@ from torch.utils import data
 
 from tqlite.engine import waiting
 from tqlite.errors import InvalidInputError, WaitTimeoutError
+from tqlite.private.nested import is_jagged
 from tqlite.queues import consumers
-from tqlite.tensors import private
+from tqlite.tensors import jagged
 from tqlite.transferqueue.batch_meta import BatchMeta
 from tqlite.transferqueue.client import TransferQueueClient, get_client
 from tqlite.transferqueue.fetching import Fetch
@@ -54,14 +55,11 @@ def _cut(value: Any, parts: list[slice]) -> list[Any]:
     if type(value) is TensorDict:
         columns = {name: _cut(column, parts) for name, column in value.items()}
         return [
-            private.tensordict(
-                {name: cut[at] for name, cut in columns.items()},
-                torch.Size([part.stop - part.start]),
-            )
+            TensorDict({name: cut[at] for name, cut in columns.items()}, [part.stop - part.start])
             for at, part in enumerate(parts)
         ]
-    if private.is_jagged(value):
-        return private.jagged_cut(value, parts)
+    if is_jagged(value):
+        return jagged.cut(value, parts)
     if isinstance(value, torch.Tensor) and value.is_nested:
         return [torch.nested.nested_tensor(list(value.unbind()[part])) for part in parts]
     return [value[part].clone() for part in parts]
