@@ -286,3 +286,23 @@ def test_a_large_commits_meta_is_as_of_that_commit(store, monkeypatch):
     store.close()
     assert (meta.keys, meta.fields) == (list("01234"), ["earlier", "x"])
     assert meta.tags == [{"was": n, "is": 1} for n in range(5)]
+
+
+def test_from_schema_takes_tensordicts_arguments(store):
+    schema = {"x": (torch.Size([2]), torch.float32), "y": ([], torch.int64)}
+    options = {
+        "batch_size": torch.Size([3]),
+        "storage": "memmap",
+        "device": "cpu",
+        "existsok": True,
+    }
+    store.from_schema("sim", schema, **options)[1] = {"y": 5}
+    again = store.from_schema("sim", dict(reversed(schema.items())), **options)
+    assert again["y"].tolist() == [0, 5, 0]
+    for other, changes in (({"y": schema["y"]}, {}), (None, {}), (schema, {"batch_size": 4})):
+        with pytest.raises(FileExistsError, match="another schema or batch size"):
+            store.from_schema("sim", other, **options | changes)
+    for name, value in (("storage", "shared"), ("device", "cuda"), ("device", 0)):
+        with pytest.raises(tqlite.InvalidInputError, match=name):
+            store.from_schema("new", schema, **options | {name: value})
+    assert list(store.info()["buffers"]) == ["sim"]

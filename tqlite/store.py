@@ -295,11 +295,11 @@ class Store:
         By default tensors are jagged, and lists of numbers and NumPy arrays stay as they were put;
         with a `layout`, those become tensors too.
         """
-        from tqlite.tensors import assemble
+        from tqlite.tensors import getting
 
         wanted = _partition(partition_id), check_keys(keys), reads.EXTENTS
         asked = None if select_fields is None else field_paths(select_fields)
-        return assemble.get(self._handle, reads.all_by_keys, wanted, asked, layout, pad_value)
+        return getting.get(self._handle, reads.all_by_keys, wanted, asked, layout, pad_value)
 
     def kv_batch_get_by_meta(
         self,
@@ -703,15 +703,21 @@ class Store:
         schema: "Mapping[Any, tuple[Sequence[int], torch.dtype] | Mapping[str, Any]] | None" = None,
         *,
         batch_size: int | Sequence[int],
+        existsok: bool = False,
+        storage: Literal["memmap"] | None = None,
+        device: "torch.device | str | None" = None,
     ) -> "Buffer":
         """Allocate a zero-filled buffer on disk, whose rows `commit` turns into samples.
 
         `schema` maps each name to (element shape, dtype). Without one, the first write of a field
-        allocates it.
+        allocates it. With `existsok`, a buffer of that schema and batch size that the partition has
+        already is returned as it is. `storage` and `device` are as in `TensorDict.from_schema`, and
+        can only be "memmap" and the CPU.
         """
-        from tqlite.buffers import buffer
+        from tqlite.buffers import buffer, checks
 
-        return buffer.allocate(self._handle, _partition(partition), schema, batch_size)
+        checks.check_place(storage, device)
+        return buffer.allocate(self._handle, _partition(partition), schema, batch_size, existsok)
 
     def buffer(self, partition: str) -> "Buffer":
         """Reopen a buffer, from any process."""

@@ -156,7 +156,11 @@ class Buffer:
 
 
 def allocate(
-    handle: Handle, partition: str, schema: Mapping[Any, Any] | None, batch_size: Any
+    handle: Handle,
+    partition: str,
+    schema: Mapping[Any, Any] | None,
+    batch_size: Any,
+    existsok: bool,
 ) -> Buffer:
     sizes = checks.dimensions(batch_size, "batch_size")
     if not sizes or not 0 < math.prod(sizes) <= MAX_ROWS:
@@ -167,9 +171,13 @@ def allocate(
     engine = handle.writer()
 
     def create() -> buffer_files.Record:
-        if engine.read(buffer_files.record, partition):
+        if stored := engine.read(buffer_files.record, partition):
+            has_schema = set(stored.fields) == set(fields) if fields else not stored.fixed
+            if existsok and has_schema and stored.batch_size == sizes:
+                return stored
+            other = " of another schema or batch size" if existsok else ""
             raise AlreadyExistsError(
-                f"partition {brief(partition)} has a buffer already; reopen it with "
+                f"partition {brief(partition)} has a buffer{other} already; reopen it with "
                 f"store.buffer({brief(partition)}), or delete() it first"
             )
         buffer_files.remove_unrecorded(engine)

@@ -8,16 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, is_tensor_collection, is_tensorclass
+from tensordict import (
+    MetaData,
+    NonTensorData,
+    NonTensorStack,
+    UnbatchedTensor,
+    is_tensor_collection,
+    is_tensorclass,
+)
 
 from tqlite.engine.buffer_files import BufferField
 from tqlite.engine.put import MAX_FIELDS
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
-from tqlite.tensors import encode
-from tqlite.tensors.encode import MAX_NESTING
+from tqlite.tensors import convert
+from tqlite.tensors.encode import MAX_NESTING, PACKED
 from tqlite.values import lists
 from tqlite.values.dtypes import name_of
 from tqlite.values.names import FieldPath, field_paths, shown
+
+# A TensorDict's entries that are no tensor with a value for each row.
+_NOT_BY_ROW = NonTensorData, NonTensorStack, MetaData, UnbatchedTensor
 
 
 def dimensions(given: Any, what: str) -> tuple[int, ...]:
@@ -32,10 +42,27 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
     return sizes
 
 
+def check_place(storage: Any, device: Any) -> None:
+    if storage not in (None, "memmap"):
+        raise InvalidInputError(
+            f"a buffer is mapped from files, so storage must be 'memmap', not {brief(storage)}"
+        )
+    if device is not None and str(device).partition(":")[0] != "cpu":
+        raise InvalidInputError(
+            f"a buffer is on the CPU, not on {brief(device)}; leave device out, and assign rows "
+            "from any device"
+        )
+
+
 def leaves(tree: Any, under: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
     """The values of nested mappings or TensorDicts, by path."""
     if len(under) >= MAX_NESTING:
         raise InvalidInputError(f"field {under[0]!r} nests deeper than {MAX_NESTING} levels")
+    if isinstance(tree, PACKED):
+        raise InvalidTypeError(
+            f"field {shown(under)!r} is a Packed, and a buffer's rows have one shape; pad it, or "
+            "put it with kv_batch_put"
+        )
     for name, value in _entries(tree):
         path = under + field_paths([name])[0]
         if is_tree(value):
@@ -53,7 +80,7 @@ def _entries(tree: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def is_tree(value: Any) -> bool:
-    if isinstance(value, NonTensorData | NonTensorStack):
+    if isinstance(value, _NOT_BY_ROW):
         return False
     return isinstance(value, Mapping) or is_tensor_collection(value)
 
@@ -120,12 +147,12 @@ def as_tensor(path: FieldPath, value: Any, dtype: torch.dtype | None) -> torch.T
 
 
 def _dense(value: Any) -> torch.Tensor | None:
+    if isinstance(value, (np.ma.MaskedArray, *_NOT_BY_ROW)):
+        return None
     if isinstance(value, torch.Tensor):
         return None if value.is_nested else value
-    if isinstance(value, np.ma.MaskedArray | NonTensorData | NonTensorStack):
-        return None
     array = lists.exact_array(value)
-    return None if array is None else encode.from_numpy(array)
+    return None if array is None else convert.from_numpy(array)
 
 
 def _lossless(tensor: torch.Tensor, converted: torch.Tensor, untyped: bool) -> bool:

@@ -27,9 +27,7 @@ from tqlite.errors import (
     brief,
     listed,
 )
-from tqlite.tensors import private
-from tqlite.tensors.assemble import from_array
-from tqlite.tensors.encode import as_array
+from tqlite.tensors.convert import as_array, from_array
 from tqlite.values.dtypes import NUMERIC, in_torch
 from tqlite.values.names import FieldPath, nest, shown
 
@@ -138,7 +136,7 @@ class Fields:
                 path: from_array(slot.array[index], slot.field.dtype)
                 for path, slot in self.slots.items()
             }
-        return private.tensordict(nest(columns), torch.Size(batch))
+        return TensorDict(nest(columns), batch)
 
     def _take(self, slot: Slot, rows: NDArray[Any]) -> torch.Tensor:
         array = slot.array
@@ -158,9 +156,8 @@ class Fields:
         if self._counter[0] != self._seen:
             self.refresh()
         if type(values) is TensorDict or type(values) is dict:
-            ready = self._as_they_are(
-                private.entries(values), None if type(index) is int else self._ones[index].shape
-            )
+            batch = None if type(index) is int else self._ones[index].shape
+            ready = self._as_they_are(values, batch)
         elif checks.is_tree(values):
             ready = None
         else:
@@ -168,7 +165,7 @@ class Fields:
         pairs = ready or self._converted(values, self._ones[index].shape)
         return [(target, index, array) for target, array in pairs]
 
-    def _as_they_are(self, values: dict[Any, Any], batch: tuple[int, ...] | None) -> _Copies | None:
+    def _as_they_are(self, values: Any, batch: tuple[int, ...] | None) -> _Copies | None:
         """The usual case: plain tensors that fit. With no `batch`, they are one sample each."""
         ready, targets = [], self._by_name
         try:

@@ -11,7 +11,6 @@ from tqlite.buffers.fields import Fields, numpy_index, write_whole
 from tqlite.engine import buffer_files
 from tqlite.engine.engine import Handle
 from tqlite.errors import ClosedError
-from tqlite.tensors import private
 
 
 def is_name(index: Any) -> bool:
@@ -47,8 +46,18 @@ class BufferTensorDict(TensorDict):
         return view
 
     def follow(self) -> None:
+        """Hold the tensors that the buffer has now: more than before, or none once deleted."""
         assert self._fields is not None
-        private.hold_mapped(self, {path: slot.tensor for path, slot in self._fields.slots.items()})
+        slots = self._fields.slots
+        self.unlock_()
+        if not slots:
+            self.clear()
+        for path, slot in slots.items():
+            super().set(path, slot.tensor)
+        self.lock_()
+
+    def is_memmap(self) -> bool:
+        return self._fields is not None or super().is_memmap()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fields = self._fields
