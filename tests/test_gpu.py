@@ -1,6 +1,8 @@
 """Putting tensors that are on a GPU, and bringing batches to one."""
 
 import asyncio
+import threading
+import time
 
 import pytest
 import torch
@@ -148,6 +150,100 @@ def test_strided_rows_arrive_on_the_last_gpu_and_leave_the_first_alone():
     for batch in Loader(source(), device=f"cuda:{last}"):
         assert same([row.cpu() for row in batch.unbind()], grids)
     assert devices == [last, last]
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_transform_runs_on_the_trainers_gpu_and_beside_its_work(store, device):
+    last = torch.cuda.device_count() - 1
+    store.kv_batch_put(KEYS, "p", {"x": torch.arange(16.0)})
+    dataset = store.dataset("p", transform=lambda sample: (sample["x"].cuda() + 1).cpu())
+    with torch.cuda.device(last):
+        places = store.dataset("p", transform=lambda sample: sample["x"].cuda().device.index)
+        assert set(Loader(places, device=device)) == {last}
+        list(Loader(dataset, device=device))  # Loading a kernel waits for the whole device.
+        loader = Loader(dataset, device=device)
+        next(loader)
+        torch.cuda._sleep(10**10)
+        trainers_work = torch.cuda.current_stream().record_event()
+        later = [next(loader) for _ in range(15)]
+        assert not trainers_work.query()
+    assert torch.stack(later).tolist() == list(range(2, 17))
+
+
+class Boxed:
+    def __init__(self, x):
+        self.x = x
+
+
+def test_what_a_transform_made_is_not_overwritten_while_the_gpu_lags_behind(store):
+    store.kv_batch_put(KEYS, "p", {"x": torch.arange(16)})
+    torch.cuda.init()
+    dataset = store.dataset("p", transform=lambda each: Boxed(each["x"].cuda().repeat(1 << 16)))
+    sums = []
+    for box in Loader(dataset):
+        torch.cuda._sleep(10**8)
+        sums.append(box.x.sum())
+    assert torch.stack(sums).tolist() == [n << 16 for n in range(16)]
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}], ids=str)
+def test_tensors_of_every_layout_arrive(options):
+    x = torch.rand(4, 6)
+    holes = torch.nested.narrow(x, 1, torch.arange(4), torch.tensor([2, 1, 3, 1]), torch.jagged)
+    dense = [x[:1].expand(5, 6), x.T, x[:, ::2], x[:0], x[0, 0], x.bfloat16(), x > 0.5]
+    sparse = [x.to_sparse(), x.to_sparse_csr(), x.to_sparse_csc()]
+    batch = [dense, sparse, holes, TensorDict({"x": x}, [4])]
+    with torch.inference_mode():
+        for got in Loader([batch] * 6, **options):
+            assert all(each.is_cuda or each.is_pinned() or not each.numel() for each in got[0])
+            assert same([each.cpu() for each in got[0]], dense)
+            assert all(each.to_dense().cpu().equal(x) for each in got[1])
+            assert same([row.cpu() for row in got[2].unbind()], rows(holes))
+            assert got[3]["x"].cpu().equal(x)
+
+
+def test_later_epochs_take_no_more_memory(store):
+    store.kv_batch_put(KEYS, "p", {"x": torch.ones(16, 1 << 20)})
+    loader, reserved = Loader(store.dataset("p", batch_size=4), device="cuda"), []
+    for _ in range(20):
+        assert sum(batch["x"].sum().item() for batch in loader) == 16 << 20
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] <= 64 << 20
+
+
+def test_a_graph_is_captured_while_the_loader_reads_ahead():
+    capturing = threading.Event()
+
+    def growing():
+        for n in range(8):
+            if n > 1:
+                capturing.wait()
+            yield torch.full((1 << (18 + n),), n, dtype=torch.uint8)
+
+    loader = Loader(growing(), device="cuda", prefetch=4)
+    next(loader), next(loader)
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros((), device="cuda")
+    with torch.cuda.graph(graph):
+        capturing.set()
+        time.sleep(0.5)
+        total += 1
+    graph.replay()
+    assert total.item() == 1
+    assert [next(loader).unique().item() for _ in range(6)] == list(range(2, 8))
+
+
+@pytest.mark.parametrize("length", [4, 1 << 14])
+def test_a_list_of_rows_is_put_with_one_copy(store, length):
+    given = [torch.rand(length + n) for n in range(16)]
+    column_on_gpu = on_gpu(given)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            store.kv_batch_put(KEYS, "p", {"x": column_on_gpu})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+    assert same(column(store, KEYS, "p", "x"), given)
 
 
 def test_a_program_that_keeps_to_the_cpu_takes_no_gpu(path):

@@ -1,166 +1,150 @@
-"""Measuring a batch, and moving it to a device."""
+"""Bringing a `Loader`'s batches to a device.
 
-import copy
-import dataclasses
-import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+While a CUDA graph is being captured, no other thread may allocate or synchronise. So only the
+consumer's thread does, while it asks for a batch. It allocates pinned buffers, which the producers
+fill, and starts the copies from those on a stream of their own, beside the trainer's work.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
-from torch.nn.utils.rnn import PackedSequence
 
+from tqlite.data import containers
 from tqlite.errors import InvalidInputError
-from tqlite.tensors import private
+from tqlite.tensors import accelerators
 
-Change = Callable[[torch.Tensor], torch.Tensor]
-
-
-def _is_dataclass(item: Any) -> bool:
-    return dataclasses.is_dataclass(item) and not isinstance(item, type)
-
-
-def _leaves(item: Any) -> Iterator[Any]:
-    """What a batch's containers hold. A nested tensor counts as the tensors that it is made of."""
-    if isinstance(item, torch.Tensor):
-        if private.is_jagged(item):
-            yield from private.jagged_tensors(item)
-        else:
-            yield item.values() if item.is_nested else item
-        return
-    if isinstance(item, NonTensorData | NonTensorStack):
-        return
-    if isinstance(item, Mapping) or is_tensor_collection(item):
-        parts = item.values()
-    elif isinstance(item, list | tuple):
-        parts = item
-    elif _is_dataclass(item):
-        parts = [getattr(item, field.name, None) for field in dataclasses.fields(item)]
-    else:
-        yield item
-        return
-    for part in parts:
-        yield from _leaves(part)
-
-
-def size_of(item: Any) -> int:
-    """The bytes of the tensors, arrays and text in a batch."""
-    if type(item) is dict:  # The usual batch, without the cost of the general walk.
-        return sum(map(size_of, item.values()))
-    if type(item) is torch.Tensor and not item.is_nested:
-        return item.numel() * item.element_size()
-    if private.is_jagged(item):
-        return size_of(private.jagged_values(item))
-    return sum(map(_size_of_leaf, _leaves(item)))
-
-
-def _size_of_leaf(leaf: Any) -> int:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.numel() * leaf.element_size()
-    return len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 0)
-
-
-def _mapped(item: Any, change: Change, device: torch.device | None) -> Any:
-    """A batch of the same types, with each tensor changed. The batch itself stays as it is."""
-
-    def mapped(part: Any) -> Any:
-        return _mapped(part, change, device)
-
-    if isinstance(item, torch.Tensor):
-        return change(item)
-    if isinstance(item, NonTensorData | NonTensorStack):
-        return item
-    if is_tensor_collection(item):
-        on_device = {} if device is None else {"device": device}
-        return item.apply(change, filter_empty=False, **on_device)
-    if isinstance(item, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return PackedSequence(mapped(item.data), item.batch_sizes, *map(mapped, item[2:]))
-    if isinstance(item, MutableMapping):
-        made = copy.copy(item)
-        for name, part in item.items():
-            made[name] = mapped(part)
-        return made
-    if isinstance(item, Mapping):
-        return {name: mapped(part) for name, part in item.items()}
-    if isinstance(item, list | tuple):
-        parts = list(map(mapped, item))
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    if _is_dataclass(item):
-        made = copy.copy(item)
-        for field in dataclasses.fields(item):
-            if hasattr(item, field.name):  # Not `setattr`, which a frozen one refuses.
-                object.__setattr__(made, field.name, mapped(getattr(item, field.name)))
-        return made
-    return item
+_ALIGNMENT = 64  # Of each tensor in a pinned buffer.
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # It has no doubles.
 
 
 def check_device(device: Any) -> None:
-    if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise InvalidInputError(f"device {device!r} was asked for, and torch finds no CUDA device")
+    """It does not start the accelerator, since the program may yet fork."""
+    try:
+        asked = torch.device(device)
+        if not _is_accelerator(asked):
+            torch.empty(0, device=asked)
+        elif (asked.index or 0) >= (count := torch.accelerator.device_count()):
+            raise RuntimeError(f"torch finds {count} of that kind")
+    except Exception as error:  # torch raises another kind for each device.
+        cause = str(error).partition("\n")[0]
+        raise InvalidInputError(f"device {device!r} cannot be used: {cause}") from None
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    kind = torch.accelerator.current_accelerator()
+    return kind is not None and kind.type == device.type
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """One for the process's life, since memory that is cached for one stream serves no other."""
+    return torch.Stream(device)
+
+
+class Staged(NamedTuple):
+    """A batch as a producer hands it on."""
+
+    item: Any
+    unmet: int = 0  # The bytes that it needs to be pinned, if its buffer was too small.
 
 
 class Mover:
-    """Pins and copies in the producer's thread, on a stream of its own so that the copy overlaps
-    the consumer's work. It is made in the consumer's thread, and takes that one's GPU."""
+    """For one iteration. Only `enter_thread` and `stage` are for the producers' threads."""
 
     def __init__(self, device: Any, pin_memory: bool | None) -> None:
         self._device = None if device is None else torch.device(device)
-        self._cuda = self._device is not None and self._device.type == "cuda"
-        self._pin = (self._cuda if pin_memory is None else pin_memory) and torch.cuda.is_available()
-        if self._device and self._cuda and self._device.index is None:
-            self._device = torch.device("cuda", torch.cuda.current_device())
-        self._gpu = torch.cuda.current_device() if self._pin else None
-        if self._device and self._cuda:
-            self._gpu = self._device.index
-        self._streams = threading.local()
+        to_accelerator = self._device is not None and _is_accelerator(self._device)
+        wants_pinning = to_accelerator if pin_memory is None else pin_memory
+        self._stream: torch.Stream | None = None
+        if (to_accelerator or wants_pinning) and torch.accelerator.is_available():
+            torch.accelerator.current_device_index()  # This starts it.
+        if accelerators.with_streams():
+            trainers = torch.accelerator.current_stream(self._device if to_accelerator else None)
+            self._stream = _side_stream(trainers.device)
+            self._stream.wait_stream(trainers)  # A transform may use what the program has set up.
+            self._device = trainers.device if to_accelerator else self._device
+        self._pins = wants_pinning and self._stream is not None
+        self.copies_async = to_accelerator and self._stream is not None
+        self._buffer_size = 0  # What the largest batch so far has needed.
 
     def enter_thread(self) -> None:
-        """A new thread is on GPU 0, where pinning alone would take memory from another rank."""
-        if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)
-        if self._cuda:
-            self._streams.copying = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        """A new thread is on device 0 and on the default stream, behind the trainer's work."""
+        if self._stream is not None:
+            torch.accelerator.set_stream(self._stream)
 
-    def send(self, item: Any) -> Any:
-        if self._device is None and not self._pin:
-            return item
-        if not self._cuda:
-            return self._moved(item)
-        stream = self._streams.copying
-        if any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in _leaves(item)):
-            torch.cuda.current_stream().synchronize()  # A transform may still be computing it.
-        with torch.cuda.stream(stream):
-            item = self._moved(item)
-        stream.synchronize()
-        return item
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """And outside inference mode, whose tensors no producer could write to."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            if self._stream is not None:
+                stack.enter_context(torch.accelerator.device_index(self._stream.device.index))
+                stack.callback(torch.accelerator.set_stream, torch.accelerator.current_stream())
+                torch.accelerator.set_stream(self._stream)
+            yield
 
-    def _moved(self, item: Any) -> Any:
-        offsets: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    def new_buffer(self) -> torch.Tensor | None:
+        """For one batch. torch uses its memory again once the copy from it has ended."""
+        if not self._buffer_size:
+            return None
+        with self._on_side_stream():  # Pinning alone takes memory on the current device.
+            return torch.empty(self._buffer_size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-        def plain(tensor: torch.Tensor) -> torch.Tensor:
-            if self._pin and tensor.device.type == "cpu":
-                tensor = tensor.pin_memory()
-            if self._device is None:
+    def stage(self, item: Any, buffer: torch.Tensor | None) -> Staged:
+        """Copy the batch's tensors into the pinned buffer."""
+        if not self._pins:
+            return Staged(item)
+        used, room = 0, 0 if buffer is None else len(buffer)
+
+        def pinned(tensor: torch.Tensor) -> torch.Tensor:
+            nonlocal used
+            if not _can_be_pinned(tensor):
                 return tensor
-            return tensor.to(self._device, non_blocking=self._cuda)
+            start, used = used, used + -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+            return tensor if buffer is None or used > room else _copied(tensor, buffer[start:used])
 
-        def shared(tensor: torch.Tensor) -> torch.Tensor:  # Fields that shared offsets still do.
-            if id(tensor) not in offsets:
-                offsets[id(tensor)] = tensor, plain(tensor)
-            return offsets[id(tensor)][1]
+        staged = containers.changed(item, pinned)
+        return Staged(staged) if used <= room else Staged(item, used)
 
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
-            if private.is_jagged(tensor):
-                return private.jagged_mapped(tensor, shared)
-            return plain(tensor)
+    def start(self, staged: Staged) -> Any:
+        """Begin the copy to the device."""
+        item = staged.item
+        if staged.unmet:
+            # With an eighth to spare, so that few later batches are larger.
+            self._buffer_size = max(self._buffer_size, staged.unmet + staged.unmet // 8)
+            item = self.stage(item, self.new_buffer()).item
+        if self._device is None:
+            return item
+        with self._on_side_stream():
+            return containers.changed(item, self._moved, self._device)
 
-        return _mapped(item, moved, self._device)
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert self._device is not None
+        dtype = _ON_MPS.get(tensor.dtype) if self._device.type == "mps" else None
+        return tensor.to(self._device, dtype, non_blocking=self.copies_async)
 
-    def receive(self, item: Any) -> Any:
-        """Keep the copy's stream from reusing the memory while the consumer's stream reads it."""
-        if self._cuda:
-            stream = torch.cuda.current_stream(self._device)
-            for leaf in _leaves(item):
-                if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                    leaf.record_stream(stream)
-        return item
+    def finish(self, item: Any) -> None:
+        """Make the consumer's stream wait for the copy, and for a transform. Their stream must not
+        use the memory again while the consumer's still reads it."""
+        if self._stream is not None:
+            device = self._stream.device
+            consumers = torch.accelerator.current_stream(device)
+            consumers.wait_stream(self._stream)
+            for tensor in containers.all_tensors(item):
+                if tensor.device == device:
+                    tensor.record_stream(consumers)
+
+
+def _can_be_pinned(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad
+    return is_dense and not is_special and tensor.is_cpu and tensor.numel() > 0
+
+
+def _copied(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """As `clone`, into those bytes: a permuted tensor stays so, and an expanded one does not."""
+    like = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+    return memory.view(tensor.dtype).as_strided(tensor.shape, like.stride()).copy_(tensor)

@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tqlite.data.containers import size_of
 from tqlite.data.dataset import Dataset
-from tqlite.data.devices import Mover, check_device, size_of
+from tqlite.data.devices import Mover, check_device
 from tqlite.data.stats import Histogram, LoaderStats, Totals
 from tqlite.errors import InvalidTypeError
 from tqlite.values.names import check_count
@@ -25,46 +26,70 @@ log = logging.getLogger("tqlite")
 
 Callback = Callable[[LoaderStats], object]
 
-_END = object()
 _PATIENCE_AT_EXIT = 5.0  # Seconds for a thread to finish its item. A source may block for good.
 
 
+class _Entry(NamedTuple):
+    item: Any
+    size: int
+    ready_at: float
+
+
 class _Lane:
-    """One producer thread, and its bounded queue."""
+    """One producer thread, and its bounded queue, which ends with None."""
 
     def __init__(self, source: Iterable[Any], mover: Mover, prefetch: int) -> None:
-        self.items: queue.SimpleQueue[tuple[Any, int, float]] = queue.SimpleQueue()
-        self.room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._mover = mover
+        self._entries: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
+        self._started: list[_Entry | None] = []  # The next one, once its copy has begun.
+        # One for each item that may be queued: the pinned buffer for it, if any.
+        self._room: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
         for _ in range(prefetch):
-            self.room.put(True)
+            self._room.put(None)
         self.waits = Histogram()
         self.error: BaseException | None = None
-        self.stopped = False
+        self._stopped = False
         self.thread = threading.Thread(
-            target=self._produce, args=(source, mover), name="tqlite-loader", daemon=True
+            target=self._produce, args=(source,), name="tqlite-loader", daemon=True
         )
         self.thread.start()
 
-    def _produce(self, source: Iterable[Any], mover: Mover) -> None:
+    def _produce(self, source: Iterable[Any]) -> None:
         try:
-            mover.enter_thread()
+            self._mover.enter_thread()
             for item in source:
-                size, item = size_of(item), mover.send(item)
-                started = time.perf_counter()
-                self.room.get()
-                if self.stopped:
+                size, started = size_of(item), time.perf_counter()
+                buffer = self._room.get()
+                if self._stopped:
                     return
-                now = time.perf_counter()
-                self.waits.record(now - started)
-                self.items.put((item, size, now))
+                self.waits.record(time.perf_counter() - started)
+                self._entries.put(
+                    _Entry(self._mover.stage(item, buffer), size, time.perf_counter())
+                )
         except BaseException as error:  # Raised in the consumer, after the items before it.
             self.error = error
         finally:
-            self.items.put((_END, 0, 0.0))
+            self._entries.put(None)
+
+    def _start(self) -> _Entry | None:
+        entry = self._entries.get()
+        return entry and _Entry(self._mover.start(entry.item), entry.size, entry.ready_at)
+
+    def start_early(self) -> None:
+        """Begin the next item's copy, if it is ready, so that it overlaps the consumer's step."""
+        if not self._started and not self._entries.empty():
+            self._started.append(self._start())
+
+    def take(self) -> _Entry | None:
+        entry = self._started.pop() if self._started else self._start()
+        if entry is not None:
+            self._mover.finish(entry.item)
+            self._room.put(self._mover.new_buffer())
+        return entry
 
     def stop(self) -> None:
-        self.stopped = True
-        self.room.put(False)
+        self._stopped = True
+        self._room.put(None)
 
 
 class _Run:
@@ -86,23 +111,23 @@ class _Run:
         consumer = Histogram.sum([self._waits])
         return Totals(elapsed, self._count, self._size, self._empty, producers, consumer)
 
-    def items(self, mover: Mover) -> Iterator[Any]:
+    def items(self, *, start_early: bool) -> Iterator[Any]:
         taken = self._started
         while True:
             lane = self.lanes[self._count % len(self.lanes)]
             asked = time.perf_counter()
-            item, size, ready = lane.items.get()
-            if item is _END:
+            if (entry := lane.take()) is None:
                 if lane.error:
                     raise lane.error
                 return
-            lane.room.put(True)
-            self._empty += max(0.0, ready - taken)
+            self._empty += max(0.0, entry.ready_at - taken)
             taken = time.perf_counter()
             self._waits.record(taken - asked)
             self._count += 1
-            self._size += size
-            yield mover.receive(item)
+            self._size += entry.size
+            if start_early:
+                self.lanes[self._count % len(self.lanes)].start_early()
+            yield entry.item
 
     def start_reporting(
         self, interval: float | None, on_interval: Callback, on_final: Callback
@@ -184,7 +209,8 @@ class Loader:
         self._threads = check_count("threads", threads, 1)
         if threads > 1:
             self._tqlite_dataset("more than one thread")
-        check_device(device)
+        if device is not None:
+            check_device(device)
         self._device, self._pin_memory = device, pin_memory
         self._interval = interval if interval is not None and interval > 0 else None
         self._on_interval, self._on_final = on_interval or _log_stats, on_final or _log_stats
@@ -239,7 +265,7 @@ class Loader:
         run = self._run = _Run([_Lane(source, mover, self._prefetch) for source in sources])
         try:
             run.start_reporting(self._interval, self._on_interval, self._on_final)
-            yield from run.items(mover)
+            yield from run.items(start_early=mover.copies_async)
         finally:
             run.stop()
 
