@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -9,6 +10,18 @@ from tqlite.disk import appender
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that these tests make.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONWARNINGS"] = "error::DeprecationWarning:/tqlite.*/"  # For programs that we start.
+
+# As in a program that imports these in its main module. Each worker would take seconds otherwise.
+multiprocessing.set_forkserver_preload(
+    [
+        "support",
+        "tensordict",
+        "torchdata.stateful_dataloader",
+        "tqlite.data.mapping",
+        "tqlite.store",
+    ]
+)
 
 
 def pytest_addoption(parser):
@@ -17,6 +30,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each collection, and each fork after one, would go through all of torch.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or torch's compiler reports its objects as leaked.
 
 
 @pytest.fixture

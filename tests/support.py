@@ -27,6 +27,8 @@ from tqlite_cli.main import main
 
 ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("fork")
+# A spawned process takes seconds to import torch.
+START_METHODS = ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)]
 
 
 def jagged(rows):
@@ -161,6 +163,7 @@ class Child:
         self._results, sender = FORK.Pipe(duplex=False)
 
         def run():
+            torch.set_num_threads(1)  # torch fails if two threads race to make its pool again.
             try:
                 sender.send((True, function(*args)))
             except BaseException:
@@ -223,6 +226,12 @@ def python(code, *args, env=None, cwd=None):
     return run(command, env=env, cwd=cwd).stdout
 
 
+def script(folder, code, *args, **options):
+    """From a file, which children that are not forked import again."""
+    Path(folder, "main.py").write_text(textwrap.dedent(code))
+    return run([sys.executable, "main.py", *map(str, args)], cwd=folder, **options)
+
+
 def run(command, *, env=None, cwd=None, status=0, timeout=280, **options):
     environment = os.environ | (env or {})
     done = subprocess.run(
@@ -277,14 +286,23 @@ LET_GLOO_FINISH = "import time; time.sleep(1)\n"
 
 def on_two_ranks(folder, body, *, launcher=True):
     """Each rank's `result` of code that reads `store`. Without a `launcher`, it starts its own."""
-    script = _AROUND_A_RANK.format(body=textwrap.indent(body, "    "))
-    (folder / "job.py").write_text(script + LET_GLOO_FINISH)
+    program = _AROUND_A_RANK.format(body=textwrap.indent(body, "    "))
+    (folder / "job.py").write_text(program + LET_GLOO_FINISH)
     options = {"cwd": folder, "env": {"TQLITE_RANK_TIMEOUT": "60", "HF_HUB_OFFLINE": "1"}}
     if launcher:
         torchrun("job.py", **options)
     else:
         on_loopback([sys.executable, "job.py"], **options)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def recipe(page, name):
+    """A whole program of the docs, whose first line is its file's name."""
+    return next(block for block in code_blocks(page) if block.startswith(f"# {name}"))
 
 
 def figure(label, output):

@@ -1,23 +1,24 @@
 """Batches that a `DataLoader` collates, and their way out of its workers."""
 
 import collections
-import gc
+import multiprocessing
 import os
 import resource
-import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import in_child, jagged, rows, run, same
+from support import START_METHODS, jagged, rows, run, same
 from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from tqlite.data import sending
 from tqlite.disk import libc
 
 COUNT = 300
@@ -159,7 +160,7 @@ def with_default_collate(samples):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 def test_batches_are_ordinary_and_may_be_kept(make, kind, start):
     indexed = kind is StatefulDataLoader and start == "spawn"
     dataset, reference = (make().indexed() if indexed else make() for _ in range(2))
@@ -168,8 +169,7 @@ def test_batches_are_ordinary_and_may_be_kept(make, kind, start):
         dataset, 8, collate_fn=with_default_collate, multiprocessing_context=start, **options
     )
     kept = [batch for _ in range(2) for batch, _ in loader]
-    assert len(routes()) == options["num_workers"]
-    assert all(map(os.path.getsize, routes()))
+    assert len(outboxes()) == options["num_workers"]
     del loader
     assert same(kept, by_hand(reference, 8) + by_hand(reference, 8))
     assert type(kept[0]) is dict
@@ -188,55 +188,68 @@ def test_changing_a_batch_does_not_disturb_the_gradients_of_another(make):
     assert weight.grad.item() == pytest.approx(total.item(), rel=1e-4)
 
 
-def routes():
-    gc.collect()
-    links = Path("/proc/self/fd").iterdir()
+def outboxes():
+    """The files through which this process's workers send."""
+    folders = (Path(f"/proc/{child.pid}/fd") for child in multiprocessing.active_children())
+    links = (link for folder in folders for link in folder.iterdir())
     return [link for link in links if "tqlite-batches" in os.path.realpath(link)]
 
 
-def test_a_route_holds_only_the_batches_on_their_way(make):
-    def large(batch):
-        return batch["n"].new_ones(1 << 17)
-
-    batches = iter(DataLoader(make(batch_size=3, transform=large), None, num_workers=2))
-    assert sum(int(batch.sum()) for batch in batches) == 100 << 17
-    assert 0 < sum(route.stat().st_blocks * 512 for route in routes()) < 10 << 20
+def test_a_worker_holds_only_the_batches_on_their_way(make):
+    dataset = make(batch_size=3, transform=lambda batch: batch["n"].new_ones(1 << 17))
+    loader = DataLoader(dataset, None, num_workers=2, persistent_workers=True)
+    assert sum(int(batch.sum()) for batch in loader) == 100 << 17
+    assert 0 < sum(outbox.stat().st_blocks * 512 for outbox in outboxes()) < 10 << 20
 
 
-def test_a_killed_worker_leaves_nothing(make):
-    def dying(batch):
-        if 150 in batch["n"]:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return batch
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+@pytest.mark.parametrize("large", [torch.ones(1 << 18), "x" * (1 << 20)], ids=["tensor", "text"])
+def test_a_worker_that_is_killed_with_batches_on_their_way_is_an_error(make, start, large):
+    """Under a fork server no signal tells the loader, which would wait for a message's rest."""
+    others = set(multiprocessing.active_children())
+    dataset = make(batch_size=4, transform=lambda _: large)
+    batches = iter(DataLoader(dataset, None, num_workers=1, multiprocessing_context=start))
+    next(batches)
+    time.sleep(0.2)
+    [worker] = set(multiprocessing.active_children()) - others
+    with pytest.raises(RuntimeError, match="worker"):
+        worker.kill()
+        worker.join()
+        list(batches)
+    assert "tqlite-batches" not in str(list(map(os.path.realpath, Path("/proc/self/fd").iterdir())))
 
-    def read():
-        dataset = make(batch_size=4, shuffle=False, transform=dying)
-        with pytest.raises(RuntimeError, match="worker"):
-            list(DataLoader(dataset, None, num_workers=2))
-        return routes()
 
-    assert in_child(read) == []
+def test_a_place_in_a_file_that_is_not_the_workers_is_refused(tmp_path):
+    (other := tmp_path / "other").write_bytes(b"another process's file")
+    with pytest.raises(ProcessLookupError):
+        sending._receive(str(other), os.urandom(8), 0, 1)
+    assert other.read_bytes() == b"another process's file"
 
 
 @pytest.mark.parametrize("obstacle", ["no memory files", "a limit on file size"])
-def test_batches_take_the_pipe_where_there_is_no_route(make, obstacle):
-    def read():
-        limit = None
+def test_batches_take_the_pipe_where_there_is_no_file(make, obstacle):
+    def hinder(_):
         if obstacle == "no memory files":
             libc.memfd_create = None
         else:
-            limit = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))  # noqa: E731
-        loader = DataLoader(make(), 50, num_workers=2, worker_init_fn=limit)
-        return same(list(loader), by_hand(make(), 50))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
-    assert in_child(read)
+    options = {"worker_init_fn": hinder, "multiprocessing_context": "fork"}
+    assert same(list(DataLoader(make(), 50, num_workers=2, **options)), by_hand(make(), 50))
 
 
+def test_a_dataloader_inside_a_workers_dataset_gives_that_its_batches(make):
+    loader = DataLoader(Wrapped(DataLoader(make(shuffle=False), 100)), None, num_workers=1)
+    assert torch.cat([batch["double"] for batch in loader]).tolist() == list(range(0, 600, 2))
+
+
+@pytest.mark.slow
 def test_a_small_dev_shm_is_enough(store):
     store.kv_batch_put(map(str, range(64)), "p", {"x": torch.ones(64, 1 << 17)})
     program = """
-        import sys, tqlite
+        import multiprocessing, sys, tqlite
         from torch.utils.data import DataLoader, default_collate
+        multiprocessing.set_start_method("fork")
         store = tqlite.open(sys.argv[1], readonly=True)
         own = lambda samples: default_collate(samples)
         for loader in (

@@ -13,7 +13,7 @@ from tqlite.data.parts import Part, rows_in
 from tqlite.data.selection import Snapshot
 from tqlite.data.shaped import Clipped, Shaped, Source, Stacked, Style
 from tqlite.errors import InvalidInputError, brief, listed
-from tqlite.tensors import assemble
+from tqlite.tensors import assemble, convert
 from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact
 from tqlite.values.extents import Ints
@@ -170,7 +170,7 @@ class Batcher:
                 return list(map(source.batch, map(positions.__getitem__, batches), offsets))
             if stacked := source.stacked(positions):
                 array, dtype = stacked
-                return [assemble.from_array(array[rows], dtype) for rows in batches]
+                return [convert.from_array(array[rows], dtype) for rows in batches]
             values = source.rows(positions)
             return [collation.collate(values[rows]) for rows in batches]
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from tqlite.data import ranks
 from tqlite.errors import SnapshotError
-from tqlite.tensors import private
+from tqlite.private import frameworks
 
 log = logging.getLogger("tqlite")
 
@@ -63,7 +63,7 @@ def find(place: ranks.Ranks) -> Any:
     under_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if under_torchrun and ranks.from_environment() == (place.rank, place.world_size):
         return _torchrun_board(place.rank, place.world_size, os.getpid())
-    return dist.PrefixStore("tqlite", private.group_store()) if ranks.has_group() else None  # type: ignore[attr-defined]
+    return dist.PrefixStore("tqlite", frameworks.group_store()) if ranks.has_group() else None  # type: ignore[attr-defined]
 
 
 @functools.cache

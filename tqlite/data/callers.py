@@ -7,21 +7,15 @@ one is sent the answer.
 """
 
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from tqlite.tensors import private
+from tqlite.private import frameworks, loaders, stack
+from tqlite.private.frameworks import ACCELERATE, ACCELERATE_DISPATCHER, ACCELERATE_SHARD
 
-_STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
-_LOADERS = ("torch.utils.data.dataloader", _STATEFUL)
-_FETCH = "torch.utils.data._utils.fetch"
-_ACCELERATE = "accelerate.data_loader"
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-_SHARD = "IterableDatasetShard"
+_LOADERS = (DataLoader.__module__, frameworks.STATEFUL_LOADER)
 
 
 @dataclass(frozen=True)
@@ -47,76 +41,42 @@ class Caller:
         return 2 * self.divided_among if self.accelerate else 1
 
 
-def _frames() -> Iterator[tuple[str, FrameType]]:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame.f_globals.get("__name__", ""), frame
-        frame = frame.f_back
-
-
-def _owners(*modules: str) -> list[Any]:
-    """The `self` of each running method of those modules, innermost first."""
-    owners = (frame.f_locals.get("self") for module, frame in _frames() if module in modules)
-    return [owner for owner in owners if owner is not None]
-
-
 def _is_named(value: Any, name: str) -> bool:
     return type(value).__name__ == name  # Accelerate's loaders give a false `__class__`.
 
 
 def starting_workers() -> Any:
     """The `DataLoader` iterator that is starting its workers in this thread, if one is."""
-    return next(filter(private.has_workers, _owners(*_LOADERS)), None)
-
-
-def fetcher() -> Any:
-    """The part of a `DataLoader` that takes items from its dataset and collates them."""
-    return next((frame.f_locals["self"] for module, frame in _frames() if module == _FETCH), None)
-
-
-def worker_queue() -> Any:
-    """The queue by which this worker answers its loader."""
-    loops = (frame for _, frame in _frames() if frame.f_code.co_name == "_worker_loop")
-    return next((frame.f_locals.get("data_queue") for frame in loops), None)
+    return loaders.watchable(stack.owners(*_LOADERS))
 
 
 def accelerate_loader() -> Any:
     """The prepared loader whose method is running, if one is."""
-    return next((owner for owner in _owners(_ACCELERATE) if hasattr(owner, "reset")), None)
+    return next((owner for owner in stack.owners(ACCELERATE) if hasattr(owner, "reset")), None)
 
 
 def find(reading: object) -> Caller:
-    """Of the dataset that holds `reading`."""
-    modules = [module for module, _ in _frames()]
-    source, batch_size, drop_last = _innermost_loader()
-    accelerated = _owners(_ACCELERATE)
-    shard = next((owner for owner in (source, *accelerated) if _is_named(owner, _SHARD)), None)
-    divided_among = 1
+    """Find out what is iterating the dataset that holds `reading`, by looking at the call stack."""
+    modules = [module for module, _ in stack.frames()]
+    source, batch_size, drop_last = loaders.batching_of(stack.owners(*_LOADERS))
+    accelerated = stack.owners(ACCELERATE)
+    shards = (owner for owner in (source, *accelerated) if _is_named(owner, ACCELERATE_SHARD))
+    shard, divided_among = next(shards, None), 1
     if shard is not None:
         source, divided_among = shard.dataset, shard.num_processes
-    elif any(_is_named(owner, "DataLoaderDispatcher") for owner in accelerated):
+    elif any(_is_named(owner, ACCELERATE_DISPATCHER) for owner in accelerated):
         divided_among = sys.modules["accelerate"].PartialState().num_processes
     # Trainer also measures the dataset itself, for the figures that it reports.
     outside = next((module for module in modules if not module.startswith("tqlite.")), "")
-    fit_loops = _owners(*(f"{package}.loops.fit_loop" for package in _LIGHTNING))
+    fit_loops = stack.owners(*frameworks.FIT_LOOPS)
     return Caller(
         batch_size=batch_size,
         drop_last=drop_last,
         direct=getattr(source, "__dict__", {}).get("_reading") is reading,
-        stateful=_STATEFUL in modules,
-        accelerate=bool(accelerated) or outside.startswith("transformers.trainer"),
+        stateful=frameworks.STATEFUL_LOADER in modules,
+        accelerate=bool(accelerated) or outside.startswith(frameworks.TRAINER),
         divided_among=divided_among,
         sliced=shard is not None,
-        predicting=any(f"{package}.loops.prediction_loop" in modules for package in _LIGHTNING),
+        predicting=any(module in frameworks.PREDICTION_LOOPS for module in modules),
         lightning_epoch=fit_loops[0].trainer.current_epoch if fit_loops else 0,
     )
-
-
-def _innermost_loader() -> tuple[Any, int | None, bool]:
-    """Its dataset, its batch size, and whether it drops a short batch."""
-    for owner in _owners(*_LOADERS):
-        if isinstance(owner, DataLoader):
-            return owner.dataset, owner.batch_size, owner.drop_last
-        if batching := private.batching_of(owner):
-            return batching
-    return None, None, False

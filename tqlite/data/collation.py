@@ -4,44 +4,47 @@ Where nothing stands between the two, the dataset reads each batch whole, and gi
 each of its samples. Otherwise tensors are stacked as torch would, but not in /dev/shm.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
 
-from tqlite.data import callers, parcels
-from tqlite.tensors import private
-
-_prepared_worker = 0  # A process id.
+from tqlite.data.sending import Sender
+from tqlite.private import loaders
 
 
 def take_over(dataset: object, *, can_batch: bool) -> bool:
     """Whether the dataset is to give whole batches in place of its samples."""
-    _prepare_worker()
-    fetcher = callers.fetcher()
-    if fetcher is None or not fetcher.auto_collation or not _collates_as_usual():
+    fetchers = loaders.running_fetchers()
+    _prepare_worker(fetchers)
+    if not fetchers or not fetchers[0].auto_collation or not _usual_collation():
         return False
+    fetcher = fetchers[0]
     whole = can_batch and _beneath_subsets(fetcher.dataset) is dataset
-    if fetcher.collate_fn is default_collate:
-        fetcher.collate_fn = _the_batch if whole else collate
-    return whole and fetcher.collate_fn is _the_batch
+    collating = fetcher.collate_fn if type(fetcher.collate_fn) is Sender else fetcher
+    if collating.collate_fn is default_collate:
+        collating.collate_fn = _the_batch if whole else collate
+    return whole and collating.collate_fn is _the_batch
 
 
-def _prepare_worker() -> None:
-    global _prepared_worker
-    worker = get_worker_info()
-    if worker and _prepared_worker != os.getpid() and (queue := callers.worker_queue()):
-        _prepared_worker = os.getpid()
-        parcels.use_in_worker(queue, worker.id)
-        if _collates_as_usual():  # A `collate_fn` of the program's own may call the default one.
-            private.COLLATORS[torch.Tensor] = _stack
+def _prepare_worker(fetchers: list[loaders.Fetcher]) -> None:
+    """Its own fetcher need not be the innermost, since a dataset may hold a `DataLoader`."""
+    if (worker := get_worker_info()) is None:
+        return
+    own = next((each for each in fetchers if each.dataset is worker.dataset), None)
+    if own and type(own.collate_fn) is not Sender:
+        own.collate_fn = Sender(own.collate_fn)
+        if usual := _usual_collation():  # The program's `collate_fn` may call the default one.
+            usual.by_type[torch.Tensor] = _stack
 
 
-def _collates_as_usual() -> bool:
-    stacks = private.COLLATORS.get(torch.Tensor) in (private.stack_as_torch, _stack)
-    return stacks and dict not in private.COLLATORS
+def _usual_collation() -> loaders.Collation | None:
+    """None if the program has changed how tensors or dicts are collated."""
+    found = loaders.collation()
+    if found and found.by_type.get(torch.Tensor) in (found.stack, _stack):
+        return None if dict in found.by_type else found
+    return None
 
 
 def _beneath_subsets(dataset: Any) -> Any:
@@ -56,12 +59,16 @@ def _the_batch(copies: list[Any]) -> Any:
 
 
 def collate(samples: list[Any]) -> Any:
-    return private.collate(samples, collate_fn_map={**private.COLLATORS, torch.Tensor: _stack})
+    """As `default_collate`, with `_stack` for tensors."""
+    if (found := loaders.collation()) is None:
+        return default_collate(samples)
+    return found.collate(samples, collate_fn_map={**found.by_type, torch.Tensor: _stack})
 
 
 def _stack(tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    if tensors[0].is_nested or tensors[0].layout is not torch.strided:
-        return private.stack_as_torch(tensors)  # type: ignore[no-any-return]
+    is_dense = not tensors[0].is_nested and tensors[0].layout is torch.strided
+    if not is_dense and (found := loaders.collation()):
+        return found.stack(tensors)  # It raises torch's own error.
     try:
         return torch.stack(list(tensors))
     except RuntimeError as error:  # It stays one, as some programs catch it.

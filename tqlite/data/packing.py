@@ -13,7 +13,7 @@ from tqlite.data.parts import rows_in
 from tqlite.data.shaped import Shaped
 from tqlite.disk import memory
 from tqlite.errors import InvalidInputError, brief, listed
-from tqlite.tensors import assemble
+from tqlite.tensors import assemble, convert
 from tqlite.values import compact
 from tqlite.values.compact import Array
 from tqlite.values.extents import Ints, split_bytes
@@ -173,7 +173,7 @@ class PackedRows:
         def cut_up(column: Any, dtype: str | None) -> list[Any]:
             if dtype is None:
                 return [column[cut] for cut in cuts]
-            return [assemble.from_array(column[cut, ...], dtype) for cut in cuts]
+            return [convert.from_array(column[cut, ...], dtype) for cut in cuts]
 
         with torch.inference_mode(False):  # They are read ahead, and may be used outside that mode.
             columns = [cut_up(*column) for column in self._columns(rows)]

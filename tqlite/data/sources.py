@@ -18,7 +18,7 @@ from tqlite.disk import checksums, forms
 from tqlite.disk.prefetch import Ranges
 from tqlite.engine.reading import ValueReader
 from tqlite.errors import InvalidInputError, brief
-from tqlite.tensors import assemble, tagging
+from tqlite.tensors import assemble, convert, tagging
 from tqlite.tensors.assemble import SharedOffsets
 from tqlite.values import compact, dtypes, lists, tags
 from tqlite.values.batch import Column
@@ -187,7 +187,7 @@ class MixedSource(_FieldSource):
         return self._each(positions, self._tensors)
 
     def _tensors(self, column: Column, data: Data) -> list[Any]:
-        return [assemble.from_array(row, column.field.dtype) for row in self._cut(column, data)]
+        return [convert.from_array(row, column.field.dtype) for row in self._cut(column, data)]
 
 
 class TensorSource(_FieldSource, Shaped):

@@ -18,7 +18,7 @@ from tqlite.data import callers
 from tqlite.data.passes import Cursor, Start
 from tqlite.data.reading import Reading
 from tqlite.disk import forks
-from tqlite.tensors import private
+from tqlite.private import loaders
 
 
 class _Line(ctypes.Structure):
@@ -121,7 +121,7 @@ class _Tap:
     def __init__(self, iterator: Any) -> None:
         self.links: weakref.WeakKeyDictionary[Reading, Link] = weakref.WeakKeyDictionary()
         self._batches = 0
-        private.watch_iterator(iterator, self._begin_again, self._deliver, self._end)
+        loaders.watch(iterator, self._begin_again, self._deliver, self._end)
 
     def _in_use(self) -> list[tuple[Reading, Link]]:
         return [(reading, link) for reading, link in self.links.items() if link.line.in_use]

@@ -31,7 +31,6 @@ class Stage(enum.IntEnum):
     CONSUMERS = enum.auto()
     CURRENT_STORE = enum.auto()
     DATASETS = enum.auto()
-    PARCELS = enum.auto()
 
 
 before: dict[Stage, Callable[[], object]] = {}
