@@ -8,7 +8,7 @@ import sys
 
 import click
 import pytest
-from support import ROOT, python, run
+from support import ROOT, python, run, script
 
 import tqlite
 from tqlite_cli.main import main
@@ -19,12 +19,13 @@ TEXT = {name: page.read_text() for name, page in PAGES.items()}
 
 @pytest.mark.parametrize("name", [name for name, text in TEXT.items() if "```python" in text])
 def test_the_code_on_a_page_runs_and_prints_what_its_comments_say(name, tmp_path):
-    """A block that begins with a file's name is a program, which tests/frameworks runs."""
+    """A block that begins with a file's name is a program, which the slow tests run."""
     code = "\n".join(re.findall(r"```python\n(?!# \w+\.py)(.*?)```", TEXT[name], re.DOTALL))
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
-    assert python(code, cwd=tmp_path).splitlines() == promised
+    assert script(tmp_path, code).stdout.splitlines() == promised
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_readme_run_after_its_program(tmp_path):
     [program] = re.findall(r"```python\n(.*?)```", TEXT["README.md"], re.DOTALL)
     [commands] = re.findall(r"```sh\n(tqlite .*?)```", TEXT["README.md"], re.DOTALL)

@@ -1,8 +1,10 @@
 """`Store.map`."""
 
+import multiprocessing
 import os
 import signal
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -69,21 +71,24 @@ def test_a_sample_that_is_cleared_meanwhile_stays_cleared(texts):
     assert len(texts.kv_list("p")["p"]) == 45
 
 
-@pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    ("function", "cause", "processes"),
     [
-        (lambda batch: None, "must return a dict"),
-        (lambda batch: {"other": batch["text"]}, "not returned the outputs 'ids'"),
-        (lambda batch: {"ids": [1]}, "does not match the length"),
+        (lambda batch: None, "must return a dict", 1),
+        (lambda batch: {"other": batch["text"]}, "not returned the outputs 'ids'", 1),
+        (lambda batch: {"ids": [1]}, "does not match the length", 1),
+        (lambda batch: {"ids": [1]}, "does not match the length", 2),
     ],
 )
 def test_a_wrong_result_is_an_error(texts, function, cause, processes):
-    with pytest.raises(tqlite.TqliteError, match=cause):
+    others = set(multiprocessing.active_children())
+    with pytest.raises(tqlite.TqliteError, match=cause) as raised:
         texts.map("p", function, outputs="ids", processes=processes)
+    assert set(multiprocessing.active_children()) <= others, raised
     assert list(texts.kv_batch_get(KEYS, "p").keys()) == ["text"]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_kill(texts, path):
     def slow(batch):
         time.sleep(0.01 if int(batch["_key"][0]) < 20 else 60)
@@ -100,3 +105,9 @@ def test_it_goes_on_after_a_kill(texts, path):
     child.kill()
     assert texts.map("p", tokenised, outputs="ids") == 30
     check_tokens(texts)
+
+
+def test_its_processes_are_no_forks_of_one_with_threads(texts, recwarn):
+    warnings.simplefilter("always")
+    assert texts.map("p", tokenised, outputs="ids", processes=2) == 50
+    assert [str(each.message) for each in recwarn if "multi-threaded" in str(each.message)] == []

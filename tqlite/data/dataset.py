@@ -3,20 +3,20 @@
 import copy
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils import data
 
-from tqlite.data import collation, parcels, unions, workers
+from tqlite.data import collation, unions, workers
 from tqlite.data.ahead import Manner, ReadAhead
 from tqlite.data.batching import Batcher
 from tqlite.data.packing import PackedRows
-from tqlite.data.reading import Reading, Transform
+from tqlite.data.reading import Reading
 from tqlite.data.selection import Snapshot
 from tqlite.data.shares import Share
-from tqlite.errors import InvalidTypeError, NeverStopping, brief
+from tqlite.data.transforms import Transform
 from tqlite.scans import notebook
 from tqlite.values.extents import Ints
 from tqlite.values.names import check_count
@@ -29,11 +29,8 @@ class Dataset(data.IterableDataset[Any]):
     `accelerator.prepare` it leaves the ranks to Accelerate.
     """
 
-    def __init__(self, share: Share, transform: Transform | None) -> None:
-        if transform is not None and not callable(transform):
-            raise InvalidTypeError(f"transform must be callable, not {brief(transform)}")
-        guarded = None if transform is None else NeverStopping(transform, "transform")
-        self._reading, self._transform = Reading(share, guarded), transform
+    def __init__(self, share: Share, transform: Callable[[Any], Any] | None) -> None:
+        self._reading = Reading(share, None if transform is None else Transform(transform))
         workers.register(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,11 +41,15 @@ class Dataset(data.IterableDataset[Any]):
         reading = copy.copy(self._reading)
         reading.passes = copy.deepcopy(reading.passes)
         reading.workers_end = reading.workers_end if for_workers else None
-        return {**vars(self), "_reading": reading, "_route": parcels.for_spawned_worker()}
+        return {**vars(self), "_reading": reading}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         workers.register(self._reading)
+
+    @property
+    def _transform(self) -> Callable[[Any], Any] | None:
+        return None if self._reading.transform is None else self._reading.transform.function
 
     @property
     def snapshot(self) -> Snapshot:
@@ -138,7 +139,7 @@ class Indexed(data.Dataset[Any]):
         self._ahead: tuple[int, list[ReadAhead]] | None = None  # With the process that it is of.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ahead": None, "_route": parcels.for_spawned_worker()}
+        return {**vars(self), "_ahead": None}
 
     def _fetch(self, positions: Ints) -> None:
         parts = self._batcher.parts

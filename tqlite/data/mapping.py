@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import click
@@ -18,7 +19,7 @@ from tqlite.engine.put import Block, Put
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief, listed
 from tqlite.formats import tables, users
 from tqlite.scans.scan import Scan
-from tqlite.tensors import encode
+from tqlite.tensors import convert, encode
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -75,26 +76,32 @@ def _blocks(columns: encode.Columns, handle: Handle) -> Iterator[Block]:
 
 
 def _as_tensor(row: Any) -> Any:
-    tensor = encode.from_numpy(row) if type(row) is np.ndarray else None
+    tensor = convert.from_numpy(row) if type(row) is np.ndarray else None
     return row if tensor is None else tensor
 
 
 def run(dataset: Dataset, total: int, processes: int, progress: Progress | None) -> int:
-    """The workers are forked, so that the function need not be picklable."""
-    counts: Iterable[int] = dataset
-    if processes > 1:
-        counts = data.DataLoader(
-            dataset,
-            batch_size=None,
-            num_workers=processes,
-            multiprocessing_context="fork",
-            prefetch_factor=_BATCHES_AHEAD,
-        )
+    counts = _in_processes(dataset, processes) if processes > 1 else iter(dataset)
     done = 0
-    with contextlib.nullcontext(progress) if progress else _bar(total) as moved:
-        for count in counts:
-            moved(done := done + count, total)
+    try:
+        with contextlib.nullcontext(progress) if progress else _bar(total) as moved:
+            for count in counts:
+                moved(done := done + count, total)
+    except BaseException as error:
+        if processes > 1:  # They go on putting for as long as anything holds their iterator.
+            traceback.clear_frames(error.__traceback__)
+            del counts
+        raise
     return done
+
+
+def _in_processes(dataset: Dataset, processes: int) -> Iterator[int]:
+    """They come from a fork server, since a fork of a process with threads may deadlock."""
+    options: dict[str, Any] = {"num_workers": processes, "prefetch_factor": _BATCHES_AHEAD}
+    try:
+        return iter(data.DataLoader(dataset, None, multiprocessing_context="forkserver", **options))
+    except ChildProcessError:  # This process is a fork, and cannot use its parent's server.
+        return iter(data.DataLoader(dataset, None, multiprocessing_context="spawn", **options))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from tqlite.data.callers import Caller
 from tqlite.data.packing import PackedRows
 from tqlite.data.passes import Cursor, Passes, Start, Turns
 from tqlite.data.shares import Share
+from tqlite.data.transforms import Transform
 from tqlite.errors import SnapshotError
+from tqlite.private import frameworks, loaders, unsupported
 from tqlite.values import compact
 from tqlite.values.extents import Ints, slices, split_bytes
 
@@ -23,8 +26,6 @@ if TYPE_CHECKING:
     from tqlite.data.workers import WorkersEnd
 
 log = logging.getLogger("tqlite")
-
-Transform = Callable[[Any], Any]
 
 _BYTES_AT_ONCE, _SAMPLES_AT_ONCE = 1 << 20, 256  # Of samples that are yielded one by one.
 _PACKED_AT_ONCE = 4 << 20  # Bytes of batches.
@@ -42,6 +43,7 @@ class Reading:
         self.share, self.transform, self.passes = share, transform, Passes()
         self.workers_end: WorkersEnd | None = None  # For the workers that are started next.
         self._advised = False
+        self._last_begun_in = 0  # A process id.
 
     def _in_worker(self) -> "WorkersEnd | None":
         """In a worker, catch up with the loader's process, and return the link to it."""
@@ -98,6 +100,7 @@ class Reading:
         for part in self.share.batcher.parts:
             part.access.check()
         start = self.passes.upcoming(caller.lightning_epoch)
+        self._check_reader_is_known(start)
         cursor = self.passes.current = self.cursor(start, caller)
         worker_count = worker.num_workers if worker else 1
         if worker and cursor.turns.workers == 1 and worker_count > 1:
@@ -117,6 +120,20 @@ class Reading:
         if worker or (start.finished and start.restored):
             self.passes.count(cursor)
         return cursor, caller
+
+    def _check_reader_is_known(self, start: Start) -> None:
+        """Where a library's private names have changed, the program must say what we cannot see."""
+        knows_epoch = self.passes.chosen or not (self.share.shuffle.on or start.taken)
+        if not (knows_epoch and self.share.ranks.source == "given"):
+            frameworks.check_loaded()
+        if get_worker_info() and not loaders.can_watch():
+            is_persistent, self._last_begun_in = self._last_begun_in == os.getpid(), os.getpid()
+            if not knows_epoch or (is_persistent and self.passes.chosen):
+                raise unsupported(
+                    "torch",
+                    "a DataLoader's workers cannot tell which epoch it is",
+                    "call set_epoch before each epoch, and leave persistent_workers out",
+                )
 
     def items(self, cursor: Cursor, caller: Caller, lane: int = 0, lanes: int = 1) -> Iterator[Any]:
         """What is left from the cursor on; with several `lanes`, every so many items of that."""
