@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from support import FORK, Child, eventually
+from support import FORK, Child, eventually, script
 
 import tqlite as tq
 
@@ -73,21 +73,24 @@ def consume(task, ending):
 
 if __name__ == "__main__":
     tq.get_client()
-    forking = multiprocessing.get_context("fork")
+    multiprocessing.set_forkserver_preload(["tqlite.transferqueue.client"])
     for at, ending in enumerate(sys.argv[1:]):
-        child = forking.Process(target=consume, args=[f"child{at}", ending])
-        child.start()
-        child.join()
+        for method in ("fork", "forkserver"):
+            context = multiprocessing.get_context(method)
+            child = context.Process(target=consume, args=[f"{method}{at}", ending])
+            child.start()
+            child.join()
         if not (pid := os.fork()):
             sys.exit(consume(f"main{at}", ending))
         os.waitpid(pid, 0)
 """
 
 
-def test_only_a_clean_exit_finishes_a_batch(client):
+@pytest.mark.slow
+def test_only_a_clean_exit_finishes_a_batch(client, tmp_path):
     endings = FINISHING + FAILING
-    subprocess.run([sys.executable, "-c", PROGRAM, *endings], capture_output=True, check=True)
-    for kind in ("main", "child"):
+    script(tmp_path, PROGRAM, *endings)
+    for kind in ("main", "fork", "forkserver"):
         said = {
             each: client.check_consumption_status(f"{kind}{at}", "p")
             for at, each in enumerate(endings)
@@ -128,7 +131,7 @@ def test_each_thread_finishes_its_own_batch(client):
     assert [ask(client, 2), ask(client, 1)] == [[0, 3], []]
 
 
-def test_a_thread_or_an_asyncio_task_that_raises_gives_its_batch_back(client, monkeypatch):
+def test_a_thread_or_an_asyncio_task_that_raises_gives_its_batch_back(client, monkeypatch, caplog):
     reported = []
     monkeypatch.setattr(threading, "excepthook", reported.append)
     in_thread(lambda: ask(client) and 1 / 0)
@@ -141,6 +144,7 @@ def test_a_thread_or_an_asyncio_task_that_raises_gives_its_batch_back(client, mo
     with pytest.raises(ZeroDivisionError):
         asyncio.run(consume(2, lambda _: 1 / 0))
     eventually(lambda: tq.current_store().tasks()[0]["waiting"] == 4, 5)
+    eventually(lambda: "ZeroDivisionError" in caplog.text, 5)  # asyncio itself no longer would.
     assert [asyncio.run(consume(2, list)) for _ in range(3)] == [[0, 1], [2, 3], []]
     assert tq.current_store().tasks()[0]["finished"] == 4
 

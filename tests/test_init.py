@@ -1,7 +1,6 @@
 """The module-level functions, and one program on one store."""
 
 import asyncio
-import multiprocessing
 import os
 import pickle
 
@@ -62,21 +61,6 @@ def test_one_program_never_splits_across_stores(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="already open"):
         tq.init(path="second")
     assert os.listdir() == ["first"]
-
-
-def put_from_a_child():
-    tq.kv_put("child", "p", {"x": range(3)})  # Needs the parent's allow_pickle.
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_children_attach_with_the_same_options(tmp_path, method):
-    for name in ("first", "second"):  # A fork server still has the first one's environment.
-        tq.init(path=tmp_path / name, allow_pickle=True)
-        child = multiprocessing.get_context(method).Process(target=put_from_a_child)
-        child.start()
-        child.join()
-        assert rows(tq.kv_batch_get("child", "p").get("x")) == [range(3)]
-        tq.close()
 
 
 def test_a_subprocess_attaches_by_a_bare_init(path):

@@ -16,9 +16,11 @@ from tqlite.disk import calls, forks
 from tqlite.engine.directory import real_path
 from tqlite.engine.engine import Compression, Options, compression_setting
 from tqlite.errors import ClosedError, InvalidInputError, InvalidTypeError, brief, listed
+from tqlite.private import python
 from tqlite.queues import consumers
 from tqlite.store import Store, StorePath
 from tqlite.transferqueue import config, settings
+from tqlite.transferqueue.switching import Switch
 
 log = logging.getLogger("tqlite")
 
@@ -28,6 +30,7 @@ RUNS = "tqlite-runs"
 _REMEMBERED = ("compression", "keep_cleared")  # By the store, so children need not be told.
 
 _store: Store | None = None
+_switch: Switch | None = None  # Of the last store that this process, or else a parent, has chosen.
 _replaced: dict[str, str | None] = {}  # What the environment held before `init`.
 _lock = threading.RLock()
 
@@ -47,17 +50,11 @@ def environment(path: str, options: Options) -> dict[str, str]:
     return {PATH_VARIABLE: path, OPTIONS_VARIABLE: json.dumps({"path": path, **vars(options)})}
 
 
-def _handed_down() -> dict[str, Any]:
-    """What `multiprocessing` copies to children. Those of a fork server get its old environment."""
-    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
-
-
 def _inherited() -> tuple[str | None, dict[str, Any]]:
     """The path that this process was given, and the options if a parent has it open."""
-    variables = _handed_down().get("tqlite") or os.environ
-    path = variables.get(PATH_VARIABLE) or None
+    path = os.environ.get(PATH_VARIABLE) or None
     try:
-        options = dict(json.loads(variables.get(OPTIONS_VARIABLE, "{}")))
+        options = dict(json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
     except (ValueError, TypeError):
         raise InvalidInputError(f"{OPTIONS_VARIABLE} is not a JSON object; unset it") from None
     return path, options if path and options.pop("path", None) == path else {}
@@ -93,12 +90,37 @@ def init(
 @calls.shielded
 def _open_or_keep(path: StorePath | None, options: dict[str, Any]) -> Store:
     with _lock:
+        if path is None:
+            _check_parent_has_not_switched()
+        python.hand_down(_Heritage())
         if _store is None or _store.closed:
             _open(path, options, create=True)
         else:
             _keep(path, options)
         assert _store is not None
+        if path is not None or _switch is None or not _switch.is_inherited:
+            _choose(_store.path)
         return _store
+
+
+def _choose(path: str) -> None:
+    """Note that this process has chosen its store, and tell its children if that is news."""
+    global _switch
+    if _switch and not _switch.is_inherited:
+        if _switch.path == path:
+            return
+        _switch.announce()
+    _switch = Switch(path)
+
+
+def _check_parent_has_not_switched() -> None:
+    """A child cannot know whether its work is for its parent's old store, or for the new one."""
+    if _switch and _switch.is_inherited and _switch.was_announced():
+        raise ClosedError(
+            f"this process was started with the store at {_switch.path!r}, and its parent has "
+            "since opened another; start new processes after each init, or name the store in this "
+            "one, with tqlite.close() and tqlite.init(path=...)"
+        )
 
 
 def _keep(path: StorePath | None, options: dict[str, Any]) -> None:
@@ -134,15 +156,49 @@ def _open(path: StorePath | None, options: dict[str, Any], *, create: bool) -> N
     level = logging.WARNING if create else logging.DEBUG
     _store = stores.opened(path, chosen, compression, keep_cleared, create=create, level=level)
     handle = _store._handle
-    variables = _handed_down()["tqlite"] = environment(handle.path, chosen)
-    for name, value in variables.items():
+    for name, value in environment(handle.path, chosen).items():
         _replaced.setdefault(name, os.environ.get(name))
         os.environ[name] = value
 
 
+def _set_environment(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _variables() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in (PATH_VARIABLE, OPTIONS_VARIABLE)}
+
+
+class _Heritage:
+    """It is pickled as `multiprocessing` starts a child, and so names the store of that moment."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (_variables(), _switch)
+
+
+def _inherit(variables: dict[str, str | None], switch: Switch | None) -> _Heritage:
+    """In a child, before its target runs. It or its fork server has imported the main module by
+    then, and an `init` there may have opened a store that is not the parent's."""
+    global _switch
+    if _variables() != variables:
+        _close()
+        _set_environment(variables)
+    _switch = switch
+    return _Heritage()
+
+
+def _is_ray_worker() -> bool:
+    if (ray := sys.modules.get("ray")) is None or not ray.is_initialized():
+        return False
+    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+
+
 def _is_worker() -> str | None:
-    ray = sys.modules.get("ray._private.worker")
-    if ray is not None and ray.global_worker.mode == ray.WORKER_MODE:
+    if _is_ray_worker():
         return "Ray worker"
     if "TORCHELASTIC_RUN_ID" in os.environ or ("RANK" in os.environ and "WORLD_SIZE" in os.environ):
         return "torchrun rank"
@@ -177,13 +233,8 @@ def _close() -> None:
     global _store
     with _lock:
         store, _store = _store, None
-        for name, value in _replaced.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        if _replaced and not multiprocessing.parent_process():  # A child may attach again.
-            _handed_down().pop("tqlite", None)
+        if not (_switch and _switch.is_inherited):  # A child may attach to its parent's again.
+            _set_environment(_replaced)
         _replaced.clear()
         if store is not None and not store.closed:
             store._handle.engine.locks.leave_job()
@@ -191,12 +242,13 @@ def _close() -> None:
 
 
 def if_open() -> Store | None:
+    _check_parent_has_not_switched()
     return _store
 
 
 def current_store() -> Store:
     """The store that `init` opened, here or in a parent process."""
-    return _inherited_store() if _store is None else _store
+    return if_open() or _inherited_store()
 
 
 @calls.shielded
