@@ -1,1 +1,1 @@
-"""tqlite beside its peers and the machine's limits. Run `python -m benchmarks --help`."""
+"""tqlite beside its peers and the machine's limits. Run `benchmarks/run --help`."""

@@ -28,6 +28,7 @@ SUITES = (
     "rollouts",
     "scale",
 )
+_IN_WORKERS = ("datasets", "lmdb", "tokenizers", "tqlite.data.dataset", "tqlite.store")
 
 
 def _row(result: Result) -> str:
@@ -41,7 +42,9 @@ def _row(result: Result) -> str:
 
 
 def _suite(name: str) -> list[Result]:
-    multiprocessing.set_start_method(None, force=True)  # As in a script, for DataLoader workers.
+    # As in a script that imports all it needs, and starts DataLoader workers in the default way.
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.set_forkserver_preload([f"benchmarks.{name}", *filter(installed, _IN_WORKERS)])
     results = []
     for result in importlib.import_module(f"benchmarks.{name}").run():
         print(_row(result), flush=True)

@@ -1,6 +1,7 @@
 """Timing contenders in turn, and what a result is."""
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import multiprocessing
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,37 +56,50 @@ def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+class Contender(NamedTuple):
+    """`before` runs, untimed, ahead of each call. Every call must return what is `expected`."""
+
+    call: Callable[[], Any]
+    before: Callable[[], Any] = lambda: None
+    expected: Any = None
+
+    def turn(self, repeat: int) -> list[float]:
+        """The seconds that each call took."""
+        times = []
+        gc.collect(1)
+        for _ in range(repeat):
+            self.before()
+            started = time.perf_counter()
+            result = self.call()
+            times.append(time.perf_counter() - started)
+            if self.expected is not None and result != self.expected:
+                raise RuntimeError(f"{self.call} returned {result}, and not {self.expected}")
+            del result
+        return times
+
+
 def race(
-    contenders: Mapping[str, Callable[[], Any]],
+    contenders: Mapping[str, Any],
     rounds: int,
     *,
     repeat: int = 1,
-    before: Callable[[str], Any] | None = None,
+    before: Callable[[str], Any] = lambda name: None,
     after_turn: Callable[[str], Any] = lambda name: None,
     expected: Any = None,
     warm_up: bool = True,
 ) -> dict[str, float]:
     """Each contender's median seconds a call. They take turns of `repeat` calls, after one
-    unmeasured turn.
-
-    `before` runs, untimed, ahead of each call. If there is an `expected` result, every call must
-    return it.
-    """
+    unmeasured turn. A plain function becomes a `Contender` with `before` and `expected`."""
+    contenders = {
+        name: Contender(each, functools.partial(before, name), expected) if callable(each) else each
+        for name, each in contenders.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(-warm_up, rounds):
-        for name, call in contenders.items():
-            gc.collect(1)
-            for _ in range(repeat):
-                if before:
-                    before(name)
-                started = time.perf_counter()
-                result = call()
-                elapsed = time.perf_counter() - started
-                if expected is not None and result != expected:
-                    raise RuntimeError(f"{name} returned {result}, and not {expected}")
-                del result
-                if turn >= 0:
-                    times[name].append(elapsed)
+        for name, contender in contenders.items():
+            taken = contender.turn(repeat)
+            if turn >= 0:
+                times[name] += taken
             after_turn(name)
     return {name: statistics.median(each) for name, each in times.items()}
 

@@ -1,15 +1,13 @@
 """The KV API, beside TransferQueue and beside the disk."""
 
-import asyncio
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import traffic, workloads
-from .harness import Result, against_best, race, scratch
-from .peers import both, unsynced
+from .harness import Contender, Result, against_best, race, scratch
+from .peers import both, contenders, unsynced
 from .workloads import new_keys
 
 
@@ -29,37 +27,24 @@ TARGETS = {
 }
 
 
-def _listing(modules: Mapping[str, Any]) -> Result:
+@contextlib.contextmanager
+def _listing(store: Any) -> Iterator[Contender]:
     for _ in range(10):
-        keys, tags = new_keys(5000), workloads.tags(5000)
-        for module in modules.values():
-            module.kv_batch_put(keys, "listed", tags=tags)
-
-    def count(module: Any) -> int:
-        return len(module.kv_list("listed")["listed"])
-
-    calls = {name: functools.partial(count, module) for name, module in modules.items()}
-    return against_best("kv_list, 50,000 keys", race(calls, 9, expected=50000), 2)
+        store.kv_batch_put(new_keys(5000), "listed", tags=workloads.tags(5000))
+    yield Contender(lambda: len(store.kv_list("listed")["listed"]), expected=50000)
 
 
 def run() -> Iterator[Result]:
-    def awaited(module: Any, function: str, *args: Any) -> Any:
-        return loop.run_until_complete(getattr(module, f"async_{function}")(*args))
-
-    with (
-        scratch() as folder,
-        both(folder) as modules,
-        unsynced(modules, folder) as without_sync,
-        contextlib.closing(asyncio.new_event_loop()) as loop,
-    ):
+    with scratch() as folder, both(folder) as stores, unsynced(stores, folder) as without_sync:
         usual = traffic.usual()
         for name, each in usual.items():
             targets = TARGETS[name]
-            yield from each.synced_puts(modules, folder, targets.put_of_disk, targets.put)
+            yield from each.synced_puts(stores, folder, targets.put_of_disk, targets.put)
             yield each.unsynced_put(without_sync, targets.unsynced_put)
-            yield from each.gets(modules, targets.get, targets.gather)
+            yield from each.gets(stores, targets.get, targets.gather)
         for name in ("1 sample", "256 rollouts"):
-            each = dataclasses.replace(usual[name], name=f"async, {name}", call=awaited)
-            yield from each.synced_puts(modules, folder)
-            yield from each.gets(modules)
-        yield _listing(modules)
+            each = dataclasses.replace(usual[name], name=f"async, {name}", is_async=True)
+            yield from each.synced_puts(stores, folder)
+            yield from each.gets(stores)
+        with contenders(stores, _listing) as lists:
+            yield against_best("kv_list, 50,000 keys", race(lists, 9), 2)

@@ -14,7 +14,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 import tqlite
-from tqlite.tensors import private
+from tqlite.private import tensordicts
 
 from . import traffic, workloads
 from .harness import OURS, Result, installed, scratch
@@ -68,13 +68,13 @@ class LmdbStore:
                 suffix = name.encode()
                 values = [transaction.get(prefix + suffix) for prefix in prefixes]
                 if kind is None:
-                    fields[name] = private.object_stack(map(pickle.loads, values))
+                    fields[name] = tensordicts.object_stack(map(pickle.loads, values))
                     continue
                 fields[name] = torch.from_numpy(np.frombuffer(bytearray().join(values), kind[0]))
                 if kind[1]:
                     lengths = np.array(list(map(len, values))) // kind[0].itemsize
                     fields[name] = workloads.as_jagged(fields[name], lengths)
-        return private.tensordict(fields, torch.Size([len(keys)]))
+        return tensordicts.batch(fields, len(keys))
 
     def kv_clear(self, keys: Sequence[str], partition: str) -> None:
         with self._db.begin(write=True) as transaction:

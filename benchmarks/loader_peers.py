@@ -182,13 +182,13 @@ def written(
 ) -> dict[str, Callable[[], Take]]:
     """What opens each of the peers that can hold the corpus, perhaps through another mount."""
     openers = {}
+    described = Corpus(None, None, None, corpus.width)  # Each worker would be sent the values.
     for name in names:
         peer = PEERS[name]
         if installed(peer.module) and (corpus.width or peer.takes_ragged_rows):
             peer.write(corpus, f"{folder}/{peer.module}")
-            openers[name] = functools.partial(
-                peer.open, corpus, f"{seen_as or folder}/{peer.module}"
-            )
+            path = f"{seen_as or folder}/{peer.module}"
+            openers[name] = functools.partial(peer.open, described, path)
     return openers
 
 

@@ -1,5 +1,6 @@
 """Rollouts that share their prompt's pixels, and what looking for those costs other puts."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,8 +11,8 @@ from tensordict import NonTensorStack
 import tqlite
 from tqlite.engine import staging
 
-from .harness import DISK, OURS, PlainWriter, Result, against_best, race, scratch
-from .peers import both
+from .harness import DISK, OURS, Contender, PlainWriter, Result, against_best, race, scratch
+from .peers import both, contenders
 from .workloads import new_keys, rollouts
 
 GROUP, PIXELS = 16, (2048, 1280)  # 10 MB of float32.
@@ -33,21 +34,22 @@ COLUMNS: dict[str, Column] = {
 }
 
 
-def _group(modules: dict[str, Any], folder: str, name: str, column: Column) -> Result:
+@contextlib.contextmanager
+def _putting_a_group(store: Any, name: str) -> Iterator[Contender]:
     batch, keys = rollouts(GROUP), new_keys(GROUP)
-    plain = PlainWriter(folder, 4 * PIXELS[0] * PIXELS[1])
 
-    def with_new_pixels(contender: str) -> None:
-        if contender != DISK:
-            if keys[0] in modules[contender].kv_list().get("p", {}):
-                modules[contender].kv_clear(keys, "p")
-            batch["image"] = column(torch.rand(PIXELS))
+    def with_new_pixels() -> None:
+        if keys[0] in store.kv_list().get("p", {}):
+            store.kv_clear(keys, "p")
+        batch["image"] = COLUMNS[name](torch.rand(PIXELS))
 
-    calls = {
-        contender: functools.partial(tq.kv_batch_put, keys, "p", batch)
-        for contender, tq in modules.items()
-    }
-    times = race(calls | {DISK: plain}, 9, before=with_new_pixels)
+    yield Contender(functools.partial(store.kv_batch_put, keys, "p", batch), with_new_pixels)
+    store.kv_clear(keys, "p")
+
+
+def _group(stores: dict[str, Any], folder: str, name: str) -> Result:
+    with contenders(stores, _putting_a_group, name) as puts:
+        times = race(puts | {DISK: PlainWriter(folder, 4 * PIXELS[0] * PIXELS[1])}, 9)
     return against_best(f"16 rollouts that share 10 MB: {name}", times, 4, (DISK,))
 
 
@@ -78,9 +80,9 @@ def _sparse() -> torch.Tensor:
 
 def run() -> Iterator[Result]:
     with scratch() as folder:
-        with both(folder) as modules:
-            for name, column in COLUMNS.items():
-                yield _group(modules, folder, name, column)
+        with both(folder) as stores:
+            for name in COLUMNS:
+                yield _group(stores, folder, name)
         for name, make in {
             "64 images of 150 kB": lambda: torch.randint(256, (64, 150_528), dtype=torch.uint8),
             "64 rows of 128 kB, nearly all zeros": _sparse,

@@ -1,6 +1,7 @@
 """A verl-shaped training step and task queues, beside TransferQueue."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -17,8 +18,8 @@ from tensordict import TensorDict
 import tqlite
 
 from . import workloads
-from .harness import OURS, Result, against_best, race, scratch
-from .peers import both
+from .harness import OURS, Contender, Result, against_best, race, scratch
+from .peers import both, contenders
 from .workloads import checksum, new_keys
 
 PROMPTS, ROLLOUTS, WORKERS = 1024, 5, 4
@@ -89,12 +90,28 @@ def _step(tq: Any, pool: ProcessPoolExecutor) -> bool:
     return right
 
 
-def _consumer(client: Any, partition: str, data: TensorDict, batches: int) -> Any:
+@contextlib.contextmanager
+def _stepping(tq: Any) -> Iterator[Contender]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(WORKERS, spawn, _start_worker, (tq.__name__,)) as pool:
+        yield Contender(functools.partial(_step, tq, pool), expected=True)
+
+
+def _consumer(tq: Any, partition: str, batches: int) -> Contender:
+    client, data = tq.get_client(), workloads.dense(256, 4, 128)
     for _ in range(batches):
         client.put(data, partition_id=partition)
-    return lambda: checksum(
-        client.get_data(client.get_meta(list(data.keys()), len(data), partition, task_name="train"))
-    )
+
+    def consume() -> int:
+        meta = client.get_meta(list(data.keys()), len(data), partition, task_name="train")
+        return checksum(client.get_data(meta))
+
+    return Contender(consume, expected=checksum(data))
+
+
+@contextlib.contextmanager
+def _consuming(tq: Any) -> Iterator[Contender]:
+    yield _consumer(tq, "queue", 40)
 
 
 def _waiting(store: tqlite.Store) -> Iterator[Result]:
@@ -133,36 +150,19 @@ def run() -> Iterator[Result]:
     with scratch() as folder:
         with tqlite.open(f"{folder}/waiting") as store:
             yield from _waiting(store)
-        with both(folder) as modules:
-            spawn = multiprocessing.get_context("spawn")
-            pools = {
-                contender: ProcessPoolExecutor(WORKERS, spawn, _start_worker, (module.__name__,))
-                for contender, module in modules.items()
-            }
-            steps = {name: functools.partial(_step, modules[name], pools[name]) for name in modules}
-            yield against_best("a verl-shaped step", race(steps, 3, expected=True), 10)
-            for pool in pools.values():
-                pool.shutdown()
-            data = workloads.dense(256, 4, 128)
-            consumers = {
-                contender: _consumer(module.get_client(), "queue", data, 40)
-                for contender, module in modules.items()
-            }
-            yield against_best(
-                "get_meta and get_data, 256 samples",
-                race(consumers, 7, repeat=5, expected=checksum(data)),
-                10,
-            )
+        with both(folder) as stores:
+            with contenders(stores, _stepping) as steps:
+                yield against_best("a verl-shaped step", race(steps, 3), 10)
+            with contenders(stores, _consuming) as consumers:
+                times = race(consumers, 7, repeat=5)
+            yield against_best("get_meta and get_data, 256 samples", times, 10)
             client = tqlite.get_client()
             for _ in range(10):
                 client.put(TensorDict({"old": torch.zeros(100000)}, [100000]), partition_id="long")
                 client.get_meta(["old"], 100000, "long", task_name="train")
             consumers = {
-                OURS: _consumer(client, "long", data, 80),
-                "none consumed": _consumer(client, "short", data, 80),
+                OURS: _consumer(tqlite, "long", 80),
+                "none consumed": _consumer(tqlite, "short", 80),
             }
-            yield against_best(
-                "the same, behind a million consumed",
-                race(consumers, 15, repeat=5, expected=checksum(data)),
-                0.9,
-            )
+            times = race(consumers, 15, repeat=5)
+            yield against_best("the same, behind a million consumed", times, 0.9)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict
-from torch.nested._internal.nested_tensor import NestedTensor
 
-from tqlite.tensors import private
+from tqlite.private import nested
 
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
@@ -31,7 +30,7 @@ def as_jagged(values: torch.Tensor, lengths: Any) -> torch.Tensor:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, out=offsets[1:])
     extremes = int(np.min(lengths)), int(np.max(lengths))
-    return private.jagged(values, torch.from_numpy(offsets), 0, *extremes)
+    return nested.jagged(values, torch.from_numpy(offsets), 0, *extremes)
 
 
 def dense(rows: int, fields: int, length: int, dtype: torch.dtype = torch.int64) -> TensorDict:
@@ -61,8 +60,8 @@ def tags(rows: int) -> list[dict[str, Any]]:
 
 
 def _leaves(value: Any, leaves: list[Any]) -> list[Any]:
-    if type(value) is NestedTensor:
-        leaves.append(value._values.numpy())  # The public `values()` costs more than a small get.
+    if nested.is_jagged(value):
+        leaves.append(nested.values_of(value).numpy())
     elif isinstance(value, torch.Tensor):
         leaves.append((value.values() if value.is_nested else value).numpy())
     elif isinstance(value, str):
