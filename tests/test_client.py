@@ -262,6 +262,7 @@ def second_call():
     assert take(tq.get_client(), 2) == [5, 4]
 
 
+@pytest.mark.slow
 def test_a_custom_sampler_and_its_state_reach_spawned_processes(connect):
     client = connect(sampler=Alternating)
     client.put(batch(range(6)), partition_id="p")
@@ -395,6 +396,7 @@ class Lottery(tq.BaseSampler):
         return self._states["rng"].choice(ready_indexes, batch_size, replace=False).tolist(), []
 
 
+@pytest.mark.slow
 def test_a_sampler_and_its_random_state_reach_a_process_that_never_imported_it(path, tmp_path):
     ask = (
         "import tqlite as tq; "

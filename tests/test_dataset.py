@@ -1,6 +1,7 @@
 """What a dataset selects and delivers."""
 
 import asyncio
+import itertools
 import math
 import pickle
 
@@ -207,7 +208,10 @@ def test_the_first_worker_that_a_program_spawns_follows_its_epochs(filled):
 
 @pytest.mark.parametrize(
     ("method", "persistent"),
-    [("fork", False), ("fork", True), ("spawn", True), ("forkserver", True)],
+    [
+        *itertools.product(["fork", "forkserver"], [False, True]),
+        pytest.param("spawn", True, marks=pytest.mark.slow),
+    ],
 )
 def test_the_stream_of_batches_does_not_depend_on_workers(filled, method, persistent):
     dataset = filled.dataset("p", batch_size=8, shuffle=True, rank=1, world_size=2)

@@ -282,6 +282,7 @@ def test_exit_handlers_and_the_last_finalizers_may_use_the_store(path):
         assert list(saved.kv_list()["p"]) == ["first", "at exit"]
 
 
+@pytest.mark.slow
 def test_a_module_may_put_its_own_objects_while_it_is_imported(tmp_path):
     """Pickling them imports the module, which only the importing thread can do."""
     (tmp_path / "own.py").write_text(

@@ -184,6 +184,7 @@ def test_batches_arrive_on_the_device(make, device):
 
 RANKS = """
 import json, os, sys, threading, torch, torch.distributed as dist, tqlite
+from torch.utils.data import DataLoader
 
 store, stop = tqlite.open(sys.argv[1]), threading.Event()
 
@@ -201,7 +202,7 @@ dataset = store.dataset("p", batch_size=8, shuffle=True)
 stop.set()
 writer.join()
 seen = []
-for batch in torch.utils.data.DataLoader(dataset, None, num_workers=3):
+for batch in DataLoader(dataset, None, num_workers=3, multiprocessing_context="fork"):
     dist.all_reduce(torch.ones(1))
     seen += batch["n"].tolist()
 errors = []
@@ -217,6 +218,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_real_ranks_agree_while_a_writer_appends(make, path, tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     torchrun("ranks.py", path, cwd=tmp_path)

@@ -99,6 +99,7 @@ def test_a_packed_mix_is_the_same_in_workers(stores):
     assert any(min(row) < 10 * SPAN < max(row) for row in rows_of(make()))
 
 
+@pytest.mark.slow
 def test_real_ranks_share_a_mix_and_find_out_if_theirs_differ(store, tmp_path):
     expected = documents(store, [3] * 20) + documents(store, [5] * 20, "q", 100)
     body = """

@@ -1,5 +1,6 @@
 """Epochs, peeks and loaded states, under each way of reading a dataset."""
 
+import functools
 import itertools
 import json
 import time
@@ -11,8 +12,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tqlite
 from tqlite import Loader
-
-pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
 COUNT = 41
 
@@ -28,6 +27,10 @@ class Wrapped(IterableDataset):
             yield from self.inner
 
 
+def start_late(worker):
+    time.sleep(worker / 5)
+
+
 READERS = {
     "itself": lambda dataset: dataset,
     "Loader": lambda dataset: Loader(dataset, threads=2),
@@ -39,14 +42,25 @@ READERS = {
         None,
         num_workers=2,
         persistent_workers=True,
-        worker_init_fn=lambda n: time.sleep(n / 5),
+        worker_init_fn=start_late,
     ),
     "wrapped": lambda dataset: DataLoader(Wrapped(dataset), None, num_workers=2),
-    "spawned": lambda dataset: DataLoader(
-        dataset, None, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
-    ),
 }
-each_reader = pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+
+
+def started_by(method):
+    options = {"num_workers": 1, "multiprocessing_context": method, "persistent_workers": True}
+    reader = functools.partial(DataLoader, batch_size=None, **options)
+    return pytest.param(reader, id=method, marks=[pytest.mark.slow] if method == "spawn" else [])
+
+
+each_reader = pytest.mark.parametrize(
+    "reader",
+    [
+        *(pytest.param(reader, id=name) for name, reader in READERS.items()),
+        *map(started_by, ["fork", "forkserver", "spawn"]),
+    ],
+)
 
 
 @pytest.fixture

@@ -215,9 +215,9 @@ def test_waiting_for_a_full_shuffle_is_logged_once(
     with caplog.at_level(logging.WARNING, "tqlite"):
         for shuffle in (False, "blocks", True):
             assert not caplog.messages
-            loader = DataLoader(
-                make(shuffle=shuffle, rank=0, world_size=4), None, num_workers=workers
-            )
+            dataset = make(shuffle=shuffle, rank=0, world_size=4)
+            forked = "fork" if workers else None  # So that they have the slow disk too.
+            loader = DataLoader(dataset, None, num_workers=workers, multiprocessing_context=forked)
             numbers(loader), numbers(loader)
     [message] = caplog.messages
     assert 'shuffle="blocks"' in message

@@ -121,6 +121,7 @@ assert tq.kv_list() == {"p": {"a": value}}
 
 
 @pytest.mark.parametrize("key_file", ["keys/key", "/proc/no/key"])
+@pytest.mark.slow
 def test_any_value_and_tag_is_taken_with_no_flag(path, tmp_path, monkeypatch, key_file):
     monkeypatch.setenv("TQLITE_KEY_FILE", str(tmp_path / key_file))
     said = launch(path, code=ANY_OBJECT, status=0)

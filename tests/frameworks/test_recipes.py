@@ -4,22 +4,16 @@ import re
 import sys
 
 import pytest
-from support import LET_GLOO_FINISH, ROOT, figure, on_loopback, python, torchrun
+from support import LET_GLOO_FINISH, code_blocks, figure, on_loopback, python, recipe, torchrun
 
 import tqlite
-
-PAGES = "".join(
-    (ROOT / "docs" / name).read_text() for name in ("training.md", "data.md", "runs.md")
-)
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
-RECIPES = {match[1]: block for block in BLOCKS if (match := re.match(r"# (\w+\.py)", block))}
 
 
 @pytest.mark.parametrize("framework", ["loop", "trainer", "accelerate", "lightning"])
 def test_a_recipe_learns_the_slope_on_two_ranks(tmp_path, framework):
-    python(BLOCKS[0], cwd=tmp_path)
+    python(code_blocks("training.md")[0], cwd=tmp_path)
     script = f"with_{framework}.py"
-    (tmp_path / script).write_text(RECIPES[script] + LET_GLOO_FINISH)
+    (tmp_path / script).write_text(recipe("training.md", script) + LET_GLOO_FINISH)
     if framework == "lightning":
         done = on_loopback([sys.executable, script], cwd=tmp_path)
     else:
@@ -38,13 +32,6 @@ def test_trl_trains_on_a_partition_of_chats(tmp_path):
 assert trainer.state.global_step == 3
 print(trainer.processing_class.decode(trainer.train_dataset[5]["input_ids"]))
 """
-    output = python(RECIPES["with_trl.py"] + check, cwd=tmp_path)
+    output = python(recipe("data.md", "with_trl.py") + check, cwd=tmp_path)
     assert figure("loss", output) > 0
     assert re.search(r"user\n5 \+ 1\?.*assistant\n6", output, re.DOTALL)
-
-
-def test_ray_data_reads_shares_of_a_store(tmp_path):
-    python(next(block for block in BLOCKS if "runs/grpo" in block), cwd=tmp_path)
-    (tmp_path / "with_ray.py").write_text(RECIPES["with_ray.py"])
-    done = on_loopback([sys.executable, "with_ray.py"], cwd=tmp_path)
-    assert "36 rollouts, mean score 0.5" in done.stdout

@@ -1,8 +1,8 @@
-"""`init` with OmegaConf and Ray, as NeMo-RL and TransferQueue's tutorials call it."""
+"""Ray and OmegaConf: `init` as NeMo-RL and TransferQueue's tutorials call it, and Ray Data."""
 
 import sys
 
-from support import TQLITE, on_loopback, run
+from support import TQLITE, code_blocks, on_loopback, python, recipe, run
 
 PROGRAM = """
 from importlib import resources
@@ -56,3 +56,32 @@ tq.close()
 def test_a_ray_worker_gets_the_configuration_and_the_main_scripts_classes(path):
     done = on_loopback([*TQLITE, "run", path, "--", sys.executable, "-c", WITH_RAY])
     assert done.stdout == "True True True\n"
+
+
+WITHOUT_A_STORE = """
+import ray, tqlite
+
+@ray.remote
+def work():
+    try:
+        tqlite.init()
+    except tqlite.InvalidInputError as error:
+        return str(error)
+
+ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
+tqlite.init()
+print(ray.get(work.remote()))
+"""
+
+
+def test_a_driver_makes_a_store_and_a_worker_that_was_given_none_does_not(tmp_path):
+    done = on_loopback([sys.executable, "-c", WITHOUT_A_STORE], cwd=tmp_path)
+    assert "this Ray worker was given no store" in done.stdout
+    assert len(list((tmp_path / "tqlite-runs").iterdir())) == 1
+
+
+def test_ray_data_reads_shares_of_a_store(tmp_path):
+    python(next(block for block in code_blocks("runs.md") if "runs/grpo" in block), cwd=tmp_path)
+    (tmp_path / "with_ray.py").write_text(recipe("runs.md", "with_ray.py"))
+    done = on_loopback([sys.executable, "with_ray.py"], cwd=tmp_path)
+    assert "36 rollouts, mean score 0.5" in done.stdout

@@ -32,6 +32,7 @@ SETTINGS = {
     "actor_rollout_ref.model": {
         "path": Path("model").absolute(),
         "use_remove_padding": False,
+        "use_fused_kernels": False,
         "enable_gradient_checkpointing": False,
         "override_config.attn_implementation": "eager",
     },

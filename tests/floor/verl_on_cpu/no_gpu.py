@@ -3,15 +3,12 @@
 import contextlib
 import functools
 import importlib
-import sys
 
 import torch
 import torch.distributed as dist
 from verl.plugin.platform import platform_cuda, platform_manager
 
 GIBIBYTE = 1 << 30
-
-sys.modules["trl"] = None  # If verl finds TRL, it imports a class that TRL no longer has.
 
 
 def nothing(*_, **__):
