@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import START_METHODS, numbered, rows, script
+from support import START_METHODS, numbered, recipe, rows, script
 from torch.utils.data import DataLoader
 
 import tqlite as tq
@@ -174,3 +174,8 @@ def test_a_scripts_functions_reach_workers_wherever_they_are_defined(store, tmp_
     store.kv_batch_put(["a", "b"], "p", {"n": torch.arange(2), "r": [torch.ones(1), torch.ones(2)]})
     done = script(tmp_path, FUNCTIONS_OF_A_SCRIPT, store.path)
     assert done.stdout == "7 7\n10 11\nFalse False\n"
+
+
+@pytest.mark.slow
+def test_the_recipe_of_the_docs_runs(tmp_path):
+    assert script(tmp_path, recipe("kv.md", "with_children.py")).stdout == "['a', 'b']\n"
