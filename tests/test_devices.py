@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import types
 
 import pytest
@@ -50,8 +51,9 @@ class Accelerator:
         self.calls.append((call, threading.current_thread()))
 
     def _stream(self, device):
-        self.streams.append(object())
-        return types.SimpleNamespace(device=device, wait_stream=lambda _: self._note("wait"))
+        stream = types.SimpleNamespace(device=device, wait_stream=lambda _: self._note("wait"))
+        self.streams.append(stream)
+        return stream
 
     def is_pinned(self, tensor):
         return any(each.data_ptr() == tensor.untyped_storage().data_ptr() for each in self.pinned)
@@ -77,6 +79,32 @@ def test_only_the_consumers_thread_allocates_or_waits(accelerator, mode):
     assert got[-1][1].stride() == batches[-1][1].stride()
     main = threading.main_thread()
     assert set(accelerator.calls) == {("allocate", main), ("wait", main)}
+
+
+def test_a_source_may_change_its_tensor_once_it_has_yielded_it(accelerator):
+    def source():
+        state = torch.zeros(3)
+        for _ in range(9):
+            yield state.add_(1)
+
+    loader = Loader(source(), pin_memory=True, prefetch=4)
+    assert [batch[0].item() for batch in loader] == list(range(1, 10))
+
+
+def test_a_copy_to_the_accelerator_starts_a_step_early_on_the_side_stream(accelerator, monkeypatch):
+    def to(tensor, device, dtype, non_blocking):
+        side = torch.accelerator.current_stream()
+        copies.append((device, non_blocking, accelerator.is_pinned(tensor), side))
+        return tensor
+
+    copies, early = [], []
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    for taken, batch in enumerate(Loader(torch.ones(6, 2), device="meta"), 1):
+        assert batch.tolist() == [1, 1]
+        early.append(len(copies) - taken)
+        time.sleep(0.05)
+    assert copies == [(DEVICE, True, True, devices._side_stream(DEVICE))] * 6
+    assert max(early) == 1
 
 
 def test_jagged_fields_are_pinned_with_the_offsets_that_they_share(accelerator, store):

@@ -12,6 +12,7 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 
 from tqlite.data.sending import Sender
 from tqlite.private import loaders
+from tqlite.tensors import convert
 
 
 def take_over(dataset: object, *, can_batch: bool) -> bool:
@@ -66,9 +67,8 @@ def collate(samples: list[Any]) -> Any:
 
 
 def _stack(tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    is_dense = not tensors[0].is_nested and tensors[0].layout is torch.strided
-    if not is_dense and (found := loaders.collation()):
-        return found.stack(tensors)  # It raises torch's own error.
+    if not convert.is_dense(tensors[0]) and (found := loaders.collation()):
+        return found.stack(tensors)
     try:
         return torch.stack(list(tensors))
     except RuntimeError as error:  # It stays one, as some programs catch it.

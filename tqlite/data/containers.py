@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from tqlite.private import nested
-from tqlite.tensors import jagged
+from tqlite.tensors import convert, jagged
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -85,7 +85,7 @@ def size_of(item: Any) -> int:
     """The bytes of the tensors, arrays and text in a batch."""
     if type(item) is dict:  # The usual batch, without the cost of the general walk.
         return sum(map(size_of, item.values()))
-    if type(item) is torch.Tensor and item.layout is torch.strided and not item.is_nested:
+    if type(item) is torch.Tensor and convert.is_dense(item):
         return item.nbytes
     if nested.is_jagged(item):
         return nested.values_of(item).nbytes

@@ -14,7 +14,7 @@ import torch
 
 from tqlite.data import containers
 from tqlite.errors import InvalidInputError
-from tqlite.tensors import accelerators
+from tqlite.tensors import accelerators, convert
 
 _ALIGNMENT = 64  # Of each tensor in a pinned buffer.
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # It has no doubles.
@@ -94,29 +94,32 @@ class Mover:
             return torch.empty(self._buffer_size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def stage(self, item: Any, buffer: torch.Tensor | None) -> Staged:
-        """Copy the batch's tensors into the pinned buffer."""
-        if not self._pins:
+        """Copy the batch, whose source may change it next: into the pinned buffer if it fits."""
+        if self._device is not None and not self.copies_async:
+            item = containers.changed(item, self._moved, self._device)
+        if not (self._pins or self.copies_async):
             return Staged(item)
         used, room = 0, 0 if buffer is None else len(buffer)
 
-        def pinned(tensor: torch.Tensor) -> torch.Tensor:
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
             nonlocal used
-            if not _can_be_pinned(tensor):
-                return tensor
-            start, used = used, used + -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-            return tensor if buffer is None or used > room else _copied(tensor, buffer[start:used])
+            if self._pins and _can_be_pinned(tensor):
+                start, used = used, used + -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+                if buffer is not None and used <= room:
+                    return _copied_into(buffer[start:used], tensor)
+            return tensor.clone() if tensor.is_cpu else tensor
 
-        staged = containers.changed(item, pinned)
-        return Staged(staged) if used <= room else Staged(item, used)
+        item = containers.changed(item, copied)
+        return Staged(item, used if used > room else 0)
 
     def start(self, staged: Staged) -> Any:
-        """Begin the copy to the device."""
+        """Begin the copy to the accelerator."""
         item = staged.item
         if staged.unmet:
             # With an eighth to spare, so that few later batches are larger.
             self._buffer_size = max(self._buffer_size, staged.unmet + staged.unmet // 8)
             item = self.stage(item, self.new_buffer()).item
-        if self._device is None:
+        if not self.copies_async:
             return item
         with self._on_side_stream():
             return containers.changed(item, self._moved, self._device)
@@ -139,12 +142,11 @@ class Mover:
 
 
 def _can_be_pinned(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad
-    return is_dense and not is_special and tensor.is_cpu and tensor.numel() > 0
+    is_plain = type(tensor) is torch.Tensor and convert.is_dense(tensor)
+    return is_plain and tensor.is_cpu and not tensor.requires_grad and tensor.numel() > 0
 
 
-def _copied(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+def _copied_into(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """As `clone`, into those bytes: a permuted tensor stays so, and an expanded one does not."""
     like = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
     return memory.view(tensor.dtype).as_strided(tensor.shape, like.stride()).copy_(tensor)

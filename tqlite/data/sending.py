@@ -125,6 +125,6 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """A tensor that the program has shared stays shared."""
-    if tensor.requires_grad or tensor.is_nested or convert.is_sparse_or_quantized(tensor):
+    if tensor.requires_grad or not convert.is_dense(tensor):
         return False
     return tensor.is_cpu and not tensor.untyped_storage().is_shared()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tqlite.errors import InvalidTypeError, NeverStopping, brief
+from tqlite.tensors import convert
 
 
 class Transform(NeverStopping):
@@ -76,7 +77,7 @@ def _is_shared(value: object) -> bool:
     """Whether it must stay one thing for both processes, as a queue must. A transform may also be
     met again, through an object that holds its dataset."""
     if type(value) is torch.Tensor:
-        return value.is_cpu and value.layout is torch.strided and value.is_shared()
+        return value.is_cpu and convert.is_dense(value) and value.is_shared()
     is_of_multiprocessing = type(value).__module__.startswith("multiprocessing.")
     is_of_ctypes = type(type(value)).__module__ == "_ctypes"  # As a `RawValue` is.
     return is_of_multiprocessing or is_of_ctypes or isinstance(value, Transform)

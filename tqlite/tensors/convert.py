@@ -18,6 +18,10 @@ def is_sparse_or_quantized(tensor: torch.Tensor) -> bool:
     return tensor.is_quantized or tensor.layout not in (torch.strided, torch.jagged)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_nested or is_sparse_or_quantized(tensor))
+
+
 def as_array(tensor: torch.Tensor) -> Array:
     """The tensor's elements bit for bit, without a copy where it is a plain tensor on the CPU."""
     try:
@@ -26,7 +30,7 @@ def as_array(tensor: torch.Tensor) -> Array:
         return tensor.numpy()
     except (TypeError, RuntimeError):
         pass
-    if tensor.is_nested or is_sparse_or_quantized(tensor) or tensor.is_meta:
+    if not is_dense(tensor) or tensor.is_meta:
         kind = "nested" if tensor.is_nested else "sparse, quantized or meta"
         raise InvalidTypeError(f"a {kind} tensor cannot be stored here; convert it to a dense one")
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
@@ -50,8 +54,7 @@ def _device_and_dtype(row: Any) -> tuple[torch.device, torch.dtype] | None:
     """None for all but a dense tensor on an accelerator."""
     if not isinstance(row, torch.Tensor) or row.is_cpu:
         return None
-    is_dense = not (row.is_nested or row.is_meta or is_sparse_or_quantized(row))
-    return (row.device, row.dtype) if is_dense else None
+    return (row.device, row.dtype) if is_dense(row) and not row.is_meta else None
 
 
 def _copied_as_one(rows: list[torch.Tensor]) -> list[torch.Tensor]:

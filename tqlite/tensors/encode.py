@@ -26,7 +26,7 @@ from tqlite.engine.put import BLOCK_BYTES, Block, value_blocks
 from tqlite.errors import InvalidInputError, InvalidTypeError, brief
 from tqlite.private.nested import is_jagged
 from tqlite.tensors import jagged
-from tqlite.tensors.convert import as_array, from_numpy, is_sparse_or_quantized, on_cpu
+from tqlite.tensors.convert import as_array, from_numpy, is_dense, is_sparse_or_quantized, on_cpu
 from tqlite.values import dtypes, objects
 from tqlite.values.dtypes import NUMERIC, Array, RawTensor
 from tqlite.values.extents import slices
@@ -207,9 +207,8 @@ def _converter(may_pickle: bool) -> Callable[[Any], Any]:
     def converted(value: Any) -> Any:
         if type(value) is LinkedList:  # What indexing a TensorDict gives for a column of objects.
             return list(value)
-        if may_pickle and isinstance(value, torch.Tensor):
-            if value.is_nested or is_sparse_or_quantized(value):
-                return None
+        if may_pickle and isinstance(value, torch.Tensor) and not is_dense(value):
+            return None
         return raw_tensor(value)
 
     return converted
@@ -272,7 +271,7 @@ def _list_blocks(path: FieldPath, column: list[Any], encoder: Encoder) -> Iterat
 
 def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block] | None:
     """None unless they are many short rows of one kind, which cost less joined than one by one."""
-    if len(rows) < _MANY_ROWS or any(row.is_nested or is_sparse_or_quantized(row) for row in rows):
+    if len(rows) < _MANY_ROWS or not all(map(is_dense, rows)):
         return None
     shapes = [row.shape for row in rows]
     if len({row.dtype for row in rows}) > 1 or len(set(map(len, shapes))) > 1:
@@ -293,11 +292,7 @@ def _joined_blocks(path: FieldPath, rows: list[torch.Tensor]) -> Iterator[Block]
 
 
 def _row(value: Any) -> Any:
-    if (
-        isinstance(value, torch.Tensor)
-        and not value.is_nested
-        and not is_sparse_or_quantized(value)
-    ):
+    if isinstance(value, torch.Tensor) and is_dense(value):
         return raw_tensor(value)
     return value
 
