@@ -306,3 +306,12 @@ def test_from_schema_takes_tensordicts_arguments(store):
         with pytest.raises(tqlite.InvalidInputError, match=name):
             store.from_schema("new", schema, **options | {name: value})
     assert list(store.info()["buffers"]) == ["sim"]
+
+
+def test_an_assignment_that_would_not_reach_the_files_is_refused(store):
+    view = store.from_schema("sim", batch_size=[4]).tensordict
+    view[0] = {"x": 1, "inner": {"x": 1}}
+    view[1] = {"later": 1}
+    for part in (view[2], view.unbind(0)[0], view["inner"], view["inner"][0]):
+        with pytest.raises(RuntimeError, match="locked"):
+            part["x"] = torch.ones_like(part["x"])

@@ -171,6 +171,15 @@ def test_values_take_the_public_route(store, module, name):
     assert after_renaming(module, name, work) == (KEYS, (4,))
 
 
+def test_a_buffers_tensordict_is_only_locked(store):
+    def work():
+        buffer = store.from_schema("sim", batch_size=[2])
+        buffer.tensordict[1] = {"inner": {"x": 5}}
+        return buffer["inner", "x"].tolist(), buffer.tensordict.is_locked
+
+    assert after_renaming(tensordicts, "_is_memmap", work) == ([0, 5], True)
+
+
 @pytest.mark.parametrize(
     "name", ["_utils", "fetch", "auto_collation", "default_collate_fn_map", "collate_tensor_fn"]
 )

@@ -11,6 +11,7 @@ from tqlite.buffers.fields import Fields, numpy_index, write_whole
 from tqlite.engine import buffer_files
 from tqlite.engine.engine import Handle
 from tqlite.errors import ClosedError
+from tqlite.private import tensordicts
 
 
 def is_name(index: Any) -> bool:
@@ -54,10 +55,7 @@ class BufferTensorDict(TensorDict):
             self.clear()
         for path, slot in slots.items():
             super().set(path, slot.tensor)
-        self.lock_()
-
-    def is_memmap(self) -> bool:
-        return self._fields is not None or super().is_memmap()
+        tensordicts.lock_as_mapped(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fields = self._fields

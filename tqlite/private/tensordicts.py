@@ -1,4 +1,4 @@
-"""Making TensorDicts and stacks of objects without tensordict's checks."""
+"""The inside of TensorDicts and of their stacks of objects."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,6 +28,27 @@ def batch(columns: dict[str, Any], size: int) -> TensorDict:
     if _can_skip_checks():
         return TensorDict._new_unsafe(columns, torch.Size((size,)))
     return TensorDict(columns, [size])
+
+
+def _mark_as_mapped(tree: Any) -> None:
+    tree._is_memmap = True
+    for inner in filter(is_tensor_collection, tree.values()):
+        _mark_as_mapped(inner)
+
+
+@self_test
+def _can_mark_as_mapped() -> bool:
+    tree = TensorDict({"outer": {"inner": torch.ones(2, device="cpu")}}, [2]).lock_()
+    _mark_as_mapped(tree)
+    return tree["outer"].is_memmap() and tree[0].is_locked
+
+
+def lock_as_mapped(tree: TensorDict) -> None:
+    """Only the rows of a mapped TensorDict are locked too. In any other, `tree[0]["x"] = y` would
+    change a passing copy, and say nothing. The public `memmap_` would copy the tensors."""
+    tree.lock_()
+    if _can_mark_as_mapped():
+        _mark_as_mapped(tree)
 
 
 def _checked_stack(values: Iterable[Any]) -> NonTensorStack:
