@@ -1,9 +1,6 @@
 """The inside of Python's `multiprocessing` and `threading`."""
 
-__lazy_modules__ = ["multiprocessing"]
-
 import functools
-import multiprocessing
 import sys
 import threading
 from collections.abc import Callable
@@ -14,14 +11,16 @@ from tqlite.private import self_test, stack, unsupported
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 
 
-def _settings(process: Any) -> dict[str, Any]:
+def _settings(*, of_a_child: bool = False) -> dict[str, Any]:
+    import multiprocessing  # Most programs that open a store never need it.
+
+    process: Any = multiprocessing.Process() if of_a_child else multiprocessing.current_process()
     return process._config
 
 
 @self_test
 def _can_hand_down() -> bool:
-    own, childs = _settings(multiprocessing.current_process()), _settings(multiprocessing.Process())
-    return childs["authkey"] is own["authkey"]
+    return _settings(of_a_child=True)["authkey"] is _settings()["authkey"]
 
 
 def hand_down(value: object) -> None:
@@ -31,7 +30,7 @@ def hand_down(value: object) -> None:
         raise unsupported(
             "Python", "child processes could attach to the wrong store", "use tqlite.open"
         )
-    _settings(multiprocessing.current_process())["tqlite"] = value
+    _settings()["tqlite"] = value
 
 
 @self_test
