@@ -1,5 +1,6 @@
 """From files to packed batches: import, export, `map` and `pack`."""
 
+import functools
 import itertools
 import pydoc_data.topics
 import shutil
@@ -64,6 +65,10 @@ def _files(folder: str, name: str, table: Any) -> Iterator[Result]:
         yield against_best(f"export 100,000 rows of {name}", times, None)
 
 
+def _tokenised(tokenizer: Any, batch: Any) -> Any:
+    return {"ids": [each.ids for each in tokenizer.encode_batch_fast(batch["text"])]}
+
+
 def _mapping(folder: str) -> Result:
     import datasets
     from tokenizers import Tokenizer
@@ -74,8 +79,7 @@ def _mapping(folder: str) -> Result:
     texts = [prose[start : start + 100 + start % 900] for start in starts]
     datasets.Dataset.from_dict({"text": texts}).save_to_disk(f"{folder}/hf")
 
-    def tokenise(batch: Any) -> Any:
-        return {"ids": [each.ids for each in tokenizer.encode_batch_fast(batch["text"])]}
+    tokenise = functools.partial(_tokenised, tokenizer)  # The peer cannot send a closure.
 
     def fresh_store(_: str) -> None:
         shutil.rmtree(f"{folder}/texts", ignore_errors=True)
