@@ -191,7 +191,6 @@ def test_arrow_streams_and_files(store, tmp_path):
         store.import_from(7, "p")
 
 
-@pytest.mark.skipif(not hasattr(pyarrow, "string_view"), reason="needs pyarrow 16")
 def test_text_that_is_held_as_views_as_polars_has_it(store):
     view, long = pyarrow.string_view(), "longer than a view holds in itself"
     chat = pyarrow.large_list(pyarrow.struct({"role": view}))

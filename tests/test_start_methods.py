@@ -132,7 +132,7 @@ def test_other_callables_reach_workers_or_name_what_is_in_the_way(store):
     numbered(store, 2)
     partial = functools.partial(lambda more, sample: int(sample["n"]) + more, 1)
     for transform in (Local(), partial):
-        dataset = store.dataset("p", transform=transform)
+        dataset = store.dataset("p", transform=transform, where=lambda tag: True)
         assert read(dataset) == read(dataset.indexed()) == [1, 2]
     lock = threading.Lock()
     with pytest.raises(tq.InvalidTypeError, match="lock"), pytest.warns(match="pickle error"):

@@ -76,9 +76,9 @@ def _is_function_of_main(function: Any) -> bool:
 def _is_shared(value: object) -> bool:
     """Whether it must stay one thing for both processes, as a queue must. A transform may also be
     met again, through an object that holds its dataset."""
-    if type(value) is torch.Tensor:
+    if isinstance(value, torch.Tensor):
         return value.is_cpu and convert.is_dense(value) and value.is_shared()
-    is_of_multiprocessing = type(value).__module__.startswith("multiprocessing.")
+    is_of_multiprocessing = str(type(value).__module__).startswith("multiprocessing.")
     is_of_ctypes = type(type(value)).__module__ == "_ctypes"  # As a `RawValue` is.
     return is_of_multiprocessing or is_of_ctypes or isinstance(value, Transform)
 
