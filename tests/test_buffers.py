@@ -125,6 +125,7 @@ def fill(buffer, rows, barrier=None):
     buffer.commit()
 
 
+@pytest.mark.slow
 def test_processes_fill_rows_at_once_and_race_to_allocate(store):
     buffer, barrier = store.from_schema("sim", batch_size=[50]), FORK.Barrier(4)
     children = [Child(fill, buffer, range(n, 50, 5), barrier) for n in range(4)]

@@ -214,6 +214,7 @@ def test_grpo_hands_out_whole_groups(connect):
         take(client, 3)
 
 
+@pytest.mark.slow
 def test_ranks_with_one_dp_rank_get_the_same_batch_in_any_process(connect):
     client = connect(sampler="RankAwareSampler")
     client.put(batch(range(4)), partition_id="p")

@@ -99,6 +99,7 @@ def test_only_a_clean_exit_finishes_a_batch(client, tmp_path):
         assert [each for at, each in enumerate(endings) if ask(client, 4, f"{kind}{at}")] == FAILING
 
 
+@pytest.mark.slow
 def test_a_program_that_has_raised_gives_its_batch_back_while_its_threads_go_on(client):
     program = """
     import sys, threading, tqlite as tq

@@ -193,6 +193,7 @@ def test_skipping_logs_the_counts(filled, caplog):
     assert "1 samples" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_first_worker_that_a_program_spawns_follows_its_epochs(filled):
     program = """
         import sys, torch, tqlite
@@ -375,6 +376,7 @@ def test_stop_iteration_from_users_code_is_an_error(filled):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+@pytest.mark.slow
 def test_ambient_modes_do_not_leak_into_a_dataset(filled, mode):
     filled.kv_batch_put(
         KEYS, "p", {"grid": [torch.ones(1 + n % 2, 1 + n % 3) for n in range(COUNT)]}

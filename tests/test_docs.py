@@ -18,6 +18,7 @@ TEXT = {name: page.read_text() for name, page in PAGES.items()}
 
 
 @pytest.mark.parametrize("name", [name for name, text in TEXT.items() if "```python" in text])
+@pytest.mark.slow
 def test_the_code_on_a_page_runs_and_prints_what_its_comments_say(name, tmp_path):
     """A block that begins with a file's name is a program, which the slow tests run."""
     code = "\n".join(re.findall(r"```python\n(?!# \w+\.py)(.*?)```", TEXT[name], re.DOTALL))

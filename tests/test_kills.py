@@ -47,6 +47,7 @@ def kill_and_check(folder, seed, *, point=None):
     shutil.rmtree(f"{folder}/{seed}")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path, small_segments, full):
     for seed in range(600 if full else 40):
         kill_and_check(tmp_path, seed)

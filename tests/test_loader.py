@@ -130,6 +130,7 @@ def test_errors_are_raised_in_the_consumer_and_break_stops_the_threads(make):
 
 
 @pytest.mark.parametrize("ask", ["next(loader)", "next(batches := iter(loader))"])
+@pytest.mark.slow
 def test_a_program_may_exit_in_the_middle_of_an_iteration_in_silence(make, path, ask):
     code = f"""
 import sys, torch, tqlite

@@ -93,6 +93,7 @@ def test_a_run_that_never_reached_the_store_says_so(path):
     assert "wrote nothing" not in launch(path)
 
 
+@pytest.mark.slow
 def test_the_names_that_recipes_use_are_there(path):
     code = """
 import json, transfer_queue as tq
@@ -131,6 +132,7 @@ def test_any_value_and_tag_is_taken_with_no_flag(path, tmp_path, monkeypatch, ke
     assert "not signed with your key" in launch(path, "--keep-queue", code=reader, status=1)
 
 
+@pytest.mark.slow
 def test_a_wrapped_list_of_the_batchs_length_is_read_by_row_as_transfer_queue_does(path):
     code = """
 import transfer_queue as tq

@@ -113,6 +113,7 @@ def test_the_catalog_shrinks_with_its_samples(store, path):
 
 
 @pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.slow
 def test_a_long_run_stays_within_twice_the_live_data(path, full, sync, request):
     """One sample in ten lingers, so that segments seldom die whole."""
     if not full:

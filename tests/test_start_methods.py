@@ -169,6 +169,7 @@ FUNCTIONS_OF_A_SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_functions_reach_workers_wherever_they_are_defined(store, tmp_path):
     """The last line keeps workers quick to start: each would take seconds to import those."""
     store.kv_batch_put(["a", "b"], "p", {"n": torch.arange(2), "r": [torch.ones(1), torch.ones(2)]})

@@ -237,6 +237,7 @@ def test_everyday_values_need_no_pickle(store, path, tmp_path):
     assert all(text in shown for text in ("2020-01-02", "torch.bfloat16", "(1, [2])", "1.10"))
 
 
+@pytest.mark.slow
 def test_a_named_tuple_whose_class_is_not_imported_imports_nothing(store, path):
     store.kv_put("k", "p", {"x": Point(1, 2)})
     code = """
